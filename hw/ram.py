@@ -72,10 +72,10 @@ class Queue(wiring.Component):
         m = Module()
         m.submodules.ram = ram = BlockRam(self._width, self._spec.words)
         head, tail = Signal.like(self.level, name="head"), Signal.like(self.level, name="tail")
-        read_side = self._flowing if self._spec.timing_registers else self._stalling
-        fetch = read_side(m, ram, head != tail)
         with m.If(self.push.valid):
             m.d.sync += tail.eq(tail + 1)
+        read_side = self._flowing if self._spec.timing_registers else self._stalling
+        fetch = read_side(m, ram, head != self._readable_end(m, tail))
         with m.If(fetch):
             m.d.sync += head.eq(head + 1)
         m.d.comb += [
@@ -86,6 +86,10 @@ class Queue(wiring.Component):
             self.level.eq(tail - head),
         ]
         return m
+
+    def _readable_end(self, m: Module, tail: Signal) -> Value:
+        """Return the place up to which words may leave."""
+        return tail
 
     def _stalling(self, m: Module, ram: BlockRam, stocked: Value) -> Value:
         """Hold the RAM's output while `pop` waits. Return when a word leaves the RAM."""

@@ -4,14 +4,15 @@ Inside the FPGA a datagram travels as a *letter*: a word with the other host's a
 port, the datagram's words without the CRC, and an empty word that has `last` set.
 """
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import crc, data, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from matloom.spec import datagrams
 from matloom.spec.machine import QueueSpec
 
-from ..ram import BlockRam, Queue, RegisterSlice
+from ..pipeline import join
+from ..ram import Queue, RegisterSlice
 
 WORD_BITS = 8 * datagrams.WORD_BYTES
 LETTER = data.StructLayout({"word": WORD_BITS, "last": 1})
@@ -35,26 +36,13 @@ class _LetterQueue(Queue):
         super().__init__(LETTER.size, QueueSpec(datagrams.QUEUE_WORDS, timing_registers=0))
         self.keep, self.drop = Signal(), Signal()
 
-    def elaborate(self, platform: object) -> Module:
-        m = Module()
-        m.submodules.ram = ram = BlockRam(LETTER.size, datagrams.QUEUE_WORDS)
-        head, kept, tail = (Signal.like(self.level, name=name) for name in ("head", "kept", "tail"))
-        with m.If(self._stalling(m, ram, head != kept)):
-            m.d.sync += head.eq(head + 1)
-        with m.If(self.push.valid):
-            m.d.sync += tail.eq(tail + 1)
+    def _readable_end(self, m: Module, tail: Signal) -> Value:
+        kept = Signal.like(tail, name="kept")
         with m.If(self.keep):
             m.d.sync += kept.eq(tail)
         with m.If(self.drop):
             m.d.sync += tail.eq(kept)
-        m.d.comb += [
-            ram.write_enable.eq(self.push.valid),
-            ram.write_address.eq(tail),
-            ram.write_data.eq(self.push.payload),
-            ram.read_address.eq(head),
-            self.level.eq(tail - head),
-        ]
-        return m
+        return kept
 
 
 class Inbox(wiring.Component):
@@ -72,11 +60,7 @@ class Inbox(wiring.Component):
         m = Module()
         m.submodules.queue = queue = _LetterQueue()
         m.submodules.crc = check = _crc()
-        m.d.comb += [
-            self.letters.payload.eq(queue.pop.payload),
-            self.letters.valid.eq(queue.pop.valid),
-            queue.pop.ready.eq(self.letters.ready),
-        ]
+        join(m, queue.pop, self.letters)
         incoming = self.udp.payload
         # A register lies before the queue, and `full` is a cycle late too.
         full, overflowed, offered = Signal(), Signal(), Signal()

@@ -1,18 +1,18 @@
 """The DMA for a memory whose word is one code."""
 
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from matloom.spec import isa
 from matloom.spec.machine import ScratchpadSpec
 
-from ..pipeline import stages
 from ..ports import instruction_view
-from ..ram import Queue, Skid
+from ..ram import Queue
 from .bursts import BurstCutter
 from .dma import Dma
 from .rows import MemoryRows
+from .scratch_side import read_word, write_word
 
 #: More words than a Store's pipeline holds between the walk and the queue.
 _STORE_MARGIN = 16
@@ -38,95 +38,45 @@ class CodeDma(Dma):
         steps, step = walk.steps, walk.steps.payload
         outside = step.address >= scratchpad.codes
         m.d.sync += self.bad_scratch.eq(steps.valid & outside)
-        placed, place = self._place(m, rows.lanes, steps, narrow)
-        moving = steps.valid & placed
+        m.d.comb += rows.lanes.ready.eq(1)  # A word has one lane, so every row starts at it.
 
-        can_load, loading = self._load(m, queue.pop, step, moving & ~store, place, narrow)
+        # A load. In a narrow one, `upper` says which byte of the word is the step's code.
+        upper, upper_next = Signal(), Signal(reset_less=True)
+        m.d.comb += upper.eq(upper_next & ~step.first)
+        with m.If(steps.valid & steps.ready):
+            m.d.sync += upper_next.eq(narrow & ~upper)
+        word = queue.pop.payload
+        byte = Mux(upper, word[8:], word[:8]).as_signed()
+        code = Mux(narrow, byte, word)[:16]
+        write = Cat(step.address[: scratchpad.address_bits], code, 1)
+        can_load = write_word(m, spec, self.write, write, steps.valid & ~store & queue.pop.valid)
+        used_up = step.last | upper | ~narrow
+
+        # A store.
         room = Signal()
         m.d.sync += room.eq(queue.level < spec.queue.words - _STORE_MARGIN)
-        packed, packing = self._store(m, step, moving & store & room)
-        m.d.comb += steps.ready.eq(placed & Mux(store, room, queue.pop.valid & can_load))
+        storing = steps.valid & store & room
+        stored, is_stored = read_word(
+            m, scratchpad, self.read, 1, moving=storing, starts_row=step.first, address=step.address
+        )
 
-        used_up = step.last | place[1:].all() & (place[0] | ~narrow)
-        unloaded = steps.valid & steps.ready & used_up
         m.d.comb += [
-            queue.push.valid.eq(packing | self.reader.words.valid),
-            queue.push.payload.eq(Mux(store, packed, self.reader.words.payload)),
-            queue.pop.ready.eq(Mux(store, self.writer.words.ready, moving & can_load & used_up)),
-            cutter.earn.eq(Mux(store, packing, unloaded)),
+            steps.ready.eq(Mux(store, room, queue.pop.valid & can_load)),
+            queue.push.valid.eq(is_stored | self.reader.words.valid),
+            queue.push.payload.eq(Mux(store, stored, self.reader.words.payload)),
+            queue.pop.ready.eq(
+                Mux(store, self.writer.words.ready, steps.valid & can_load & used_up)
+            ),
+            cutter.earn.eq(Mux(store, is_stored, steps.valid & steps.ready & used_up)),
             self.writer.words.valid.eq(queue.pop.valid),
             self.writer.words.payload.eq(Cat(queue.pop.payload, 1)),
         ]
         self._ask(m, cutter, store)
 
         requesting = rows.busy | ~cutter.span.ready
-        m.d.sync += busy.eq(start | requesting | steps.valid | loading | self.writer.pending)
+        writing = self.write.valid | self.writer.pending
+        m.d.sync += busy.eq(start | requesting | steps.valid | writing)
         return m
-
-    def _place(
-        self, m: Module, lanes: stream.Interface, steps: stream.Interface, narrow: Value
-    ) -> tuple[Value, Value]:
-        """Return whether the walk's code has a known place in its memory word, and that byte."""
-        following = Signal(reset_less=True)
-        place = Signal.like(following, name="place")
-        stepping = steps.valid & steps.ready
-        with m.If(stepping):
-            m.d.sync += following.eq(place + Mux(narrow, 1, 2))
-        m.d.comb += [lanes.ready.eq(1), place.eq(Mux(steps.payload.first, 0, following))]
-        return Const(1), place
-
-    def _load(
-        self,
-        m: Module,
-        words: stream.Interface,
-        step: data.View,
-        moving: Value,
-        place: Value,
-        narrow: Value,
-    ) -> tuple[Value, Value]:
-        """Write the walk's code. Return whether there is room for one, and whether one waits."""
-        wide = words.payload
-        byte = Mux(place[0], wide[8:], wide[:8]).as_signed()
-        code = Mux(narrow, byte, wide)[:16]
-        write = Cat(step.address[: len(self.write.payload.address)], code, 1)
-        if not self._spec.timing_registers:
-            m.d.comb += [self.write.payload.eq(write), self.write.valid.eq(moving & words.valid)]
-            return self.write.ready, self.write.valid
-        m.submodules.skid = skid = Skid(self.write.payload.shape())
-        wiring.connect(m, skid.pop, wiring.flipped(self.write))
-        held = Signal(len(write), name="load_write", reset_less=True)
-        advance = skid.push.ready | ~skid.push.valid
-        with m.If(advance):
-            m.d.sync += [skid.push.valid.eq(moving & words.valid), held.eq(write)]
-        m.d.comb += skid.push.payload.eq(held)
-        return advance, self.write.valid
-
-    def _store(self, m: Module, step: data.View, moving: Value) -> tuple[Value, Value]:
-        """Read the walk's code. Return it, and when it is there.
-
-        One read in `banks` codes fills a shift register. The scratchpad never holds it off, so
-        each code comes a fixed time after its step.
-        """
-        banks, request, response = self._scratchpad.banks, self.read.request, self.read.response
-        phase = Signal(range(banks), reset_less=True)
-        address = Signal.like(request.payload, name="store_address", reset_less=True)
-        m.d.sync += [
-            request.valid.eq(moving & (step.first | (phase == 0))),
-            address.eq(step.address),
-        ]
-        m.d.comb += request.payload.eq(address)
-        with m.If(moving):
-            m.d.sync += phase.eq(Mux(step.first, 1, phase + 1))
-
-        # A code is at the bottom of the shift register this many cycles after its step.
-        cycles = self._scratchpad.read_cycles + 2
-        pending = stages(m, moving, cycles, "pending", reset=True)
-        codes = Signal(16 * banks, reset_less=True)
-        with m.If(response.valid):
-            m.d.sync += codes.eq(response.payload)
-        with m.Elif(pending[-2]):
-            m.d.sync += codes[:-16].eq(codes[16:])
-        return codes[:16], pending[-1]
 
 
 class CodeWalk(wiring.Component):

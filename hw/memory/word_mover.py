@@ -5,7 +5,7 @@ lanes, in line with that word, and a mask picks the codes that belong to the row
 rotators do all the shifting.
 """
 
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Signal
 from amaranth.lib import data, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
@@ -13,9 +13,10 @@ from amaranth.utils import exact_log2
 from matloom.spec import isa
 from matloom.spec.machine import DmaSpec, MemorySpec, ScratchpadSpec
 
-from ..pipeline import delayed, join, registered, stages
+from ..pipeline import delayed, join, registered
 from ..ports import MemoryPort, ScratchRead, instruction_view, scratch_write
-from ..ram import RegisterSlice, Skid
+from ..ram import RegisterSlice
+from .scratch_side import read_word, word_cycles, write_word
 
 #: Rows that the requests to memory may run ahead of the codes.
 _ROWS_AHEAD = 32
@@ -97,11 +98,19 @@ class WordMover(wiring.Component):
         )
         write = Cat(step.address, Mux(self.narrow, widened, words.payload), step.mask)
         loading = steps.valid & ~self.store
-        can_load = self._write(m, write, loading & words.valid)
+        can_load = write_word(m, self._spec, self.write, write, loading & words.valid)
 
         storing = steps.valid & self.store & self.room
-        codes, read = self._read(m, storing, step.starts_row, step.address)
-        mask = delayed(m, step.mask, scratchpad.read_cycles + 2, "mask")
+        codes, read = read_word(
+            m,
+            scratchpad,
+            self.read,
+            memory.word_codes,
+            moving=storing,
+            starts_row=step.starts_row,
+            address=step.address,
+        )
+        mask = delayed(m, step.mask, word_cycles(scratchpad), "mask")
         # What lies outside the scratchpad is undefined in a simulator, and must not reach a bus.
         kept = codes & Cat(bit.replicate(16) for bit in mask)
         m.d.sync += self.stored.valid.eq(read)
@@ -112,43 +121,6 @@ class WordMover(wiring.Component):
             self.busy.eq(starts.r_rdy | walk.busy | steps.valid | self.write.valid),
         ]
         return m
-
-    def _write(self, m: Module, write: Value, valid: Value) -> Value:
-        """Pass a write on to the scratchpad. Return whether there is room for one."""
-        if not self._spec.timing_registers:
-            m.d.comb += [self.write.payload.eq(write), self.write.valid.eq(valid)]
-            return self.write.ready
-        m.submodules.skid = skid = Skid(self.write.payload.shape())
-        wiring.connect(m, skid.pop, wiring.flipped(self.write))
-        held = Signal(len(write), name="load_write", reset_less=True)
-        advance = skid.push.ready | ~skid.push.valid
-        with m.If(advance):
-            m.d.sync += [skid.push.valid.eq(valid), held.eq(write)]
-        m.d.comb += skid.push.payload.eq(held)
-        return advance
-
-    def _read(self, m: Module, moving: Value, first: Value, address: Value) -> tuple[Value, Value]:
-        """Read a word's codes for each step of a store. Return them, and when they are there.
-
-        One read of all the banks fills a shift register, which serves several steps of a row. The
-        scratchpad never holds that read off, so a word comes `read_cycles + 2` after its step.
-        """
-        banks, request, response = self._scratchpad.banks, self.read.request, self.read.response
-        word_bits = self._memory.word_bits
-        phase = Signal(range(banks // self._memory.word_codes), reset_less=True)
-        held = Signal.like(request.payload, name="store_address", reset_less=True)
-        m.d.sync += [request.valid.eq(moving & (first | (phase == 0))), held.eq(address)]
-        m.d.comb += request.payload.eq(held)
-        with m.If(moving):
-            m.d.sync += phase.eq(Mux(first, 1, phase + 1))
-
-        pending = stages(m, moving, self._scratchpad.read_cycles + 2, "pending", reset=True)
-        codes = Signal(16 * banks, reset_less=True)
-        with m.If(response.valid):
-            m.d.sync += codes.eq(response.payload)
-        with m.Elif(pending[-2]):
-            m.d.sync += codes[:-word_bits].eq(codes[word_bits:])
-        return codes[:word_bits], pending[-1]
 
 
 class StepWalk(wiring.Component):
