@@ -80,7 +80,7 @@ def synthesize(
         (folder / "top.json").write_text(json.dumps(netlist))
 
     ingredients = [design.rtlil, *design.modules.values(), script, yosys.identity]
-    return cached("netlists", [*ingredients, _source_of(family)], run) / "top.json"
+    return cached("netlists", [*ingredients, *_sources_of(family)], run) / "top.json"
 
 
 def _commands(family: Family, design: Design) -> list[str]:
@@ -103,9 +103,13 @@ def _commands(family: Family, design: Design) -> list[str]:
     ]
 
 
-def _source_of(family: Family) -> Path:
-    """A family edits what the tools write, so its code is an ingredient of the cached result."""
-    return Path(inspect.getfile(type(family)))
+def _sources_of(family: Family) -> list[Path]:
+    """A family edits what the tools write, so its code is an ingredient of the cached result.
+
+    That is its module, and those beside it whose names begin alike.
+    """
+    module = Path(inspect.getfile(type(family)))
+    return sorted(module.parent.glob(f"{module.stem}*.py"))
 
 
 def _with_floorplan(board: Board, path: Path) -> bytes:
@@ -165,7 +169,7 @@ def route(
         family.correct(folder / "top.routed")
 
     ingredients = [design.constraints, router.identity, *arguments]
-    folder = cached("routes", [netlist, *ingredients, _source_of(family)], run)
+    folder = cached("routes", [netlist, *ingredients, *_sources_of(family)], run)
     timing = json.loads((folder / "report.json").read_bytes())
     usage = report.resources(board, (folder / "nextpnr.log").read_text(encoding="utf-8"))
     report.check_fit(board, usage)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from amaranth.lib import io, wiring
 
 from matloom.hw.multiplier import multiplier_ports
 
+from .ecp5_netlist import absorb_output_registers, localize_constants
 from .family import Clocks, Family, Netlist, held, top_aligned
 
 _VCO_MHZ = (400, 800)
@@ -161,12 +161,13 @@ class Ecp5(Family):
 
     def improve(self, netlist: Netlist) -> None:
         absorb_output_registers(netlist)
+        localize_constants(netlist)
 
     @property
     def _timed_device(self) -> str:
         """A 5G part is routed as its slower twin, which has the same tiles.
 
-        nextpnr's tables give the 5G a block RAM three times as fast, which its data sheet does not.
+        nextpnr's tables give the 5G a block RAM three times as fast, which is too good to trust.
         """
         return str(self.platform.device).replace("UM5G", "UM")
 
@@ -186,52 +187,3 @@ class Ecp5(Family):
 
     def packer_arguments(self) -> list[str]:
         return ["--compress", "--input", "top.routed", "--bit", self.bitstream_file]
-
-
-def absorb_output_registers(netlist: Netlist) -> None:
-    """Move plain flip-flops that follow a block RAM into it: 1 ns from the clock instead of 5.8."""
-    cells = netlist["cells"]
-    readers = defaultdict(list)
-    for name, cell in cells.items():
-        for port, bits in cell["connections"].items():
-            if cell["port_directions"][port] != "output":
-                for bit in bits:
-                    readers[bit].append((name, port))
-    exposed = {bit for port in netlist["ports"].values() for bit in port["bits"]}
-
-    for ram in [cell for cell in cells.values() if cell["type"] == "DP16KD"]:
-        pins, parameters = ram["connections"], ram["parameters"]
-        # A 36-bit read uses the outputs of both sides, under the second side's clock.
-        wide = 36 in (int(parameters[f"DATA_WIDTH_{side}"], 2) for side in "AB")
-        for sides in ["AB"] if wide else ["A", "B"]:
-            outputs = {
-                pin: bits[0]
-                for pin, bits in pins.items()
-                if re.fullmatch(rf"DO[{sides}]\d+", pin) and bits
-            }
-            used = {pin: readers[bit] for pin, bit in outputs.items() if readers[bit]}
-            clock, enable, reset = (pins[name + sides[-1]] for name in ("CLK", "CE", "RST"))
-            # The output register stops with the port's own enable, and shares its reset.
-            if not used or enable != ["1"] or reset != ["0"] or exposed & set(outputs.values()):
-                continue
-            if all(
-                len(users) == 1 and users[0][1] == "DI" and _is_plain(cells[users[0][0]], clock)
-                for users in used.values()
-            ):
-                for pin, [(name, _)] in used.items():
-                    pins[pin] = cells.pop(name)["connections"]["Q"]
-                for side in sides:
-                    parameters[f"REGMODE_{side}"], pins[f"OCE{side}"] = "OUTREG", ["1"]
-
-
-def _is_plain(cell: dict[str, Any], clock: list[int]) -> bool:
-    """Tell whether this is a flip-flop on `clock` that starts at 0, with no enable or reset."""
-    if cell["type"] != "TRELLIS_FF" or "syn_useioff" in cell["attributes"]:
-        return False
-    parameters = {name: value.strip() for name, value in cell["parameters"].items()}
-    return bool(
-        cell["connections"]["CLK"] == clock
-        and cell["connections"]["LSR"] == ["0"]
-        and [parameters[name] for name in ("CEMUX", "CLKMUX", "LSRMUX", "REGSET")]
-        == ["1", "CLK", "LSR", "RESET"]
-    )

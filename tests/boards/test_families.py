@@ -10,7 +10,7 @@ from amaranth.back import verilog
 from amaranth.hdl import Fragment
 
 from matloom.boards.catalog import BOARDS
-from matloom.boards.families.ecp5 import absorb_output_registers
+from matloom.boards.families.ecp5_netlist import absorb_output_registers, localize_constants
 from matloom.hw.multiplier import Multiplier
 from matloom.sim import verilator
 from matloom.sim.board.model import cell_models
@@ -130,3 +130,24 @@ def test_any_other_use_of_a_ram_output_keeps_the_registers_out(change):
     absorb_output_registers({"cells": cells, "ports": {}})
     assert {"ff0", "ff1"} <= cells.keys()
     assert "REGMODE_B" not in cells["ram"]["parameters"]
+
+
+def test_each_wired_constant_gets_a_source_of_its_own_and_keeps_its_value():
+    cells = {f"mult{n}": cell("MULT18X18D", {}, CE0="1", RST0="0", A0="0") for n in range(5)}
+    cells |= {f"adder{n}": cell("CCU2C", {}, CIN="1", A0=7, B0="0") for n in range(2)}
+    localize_constants({"cells": cells, "netnames": {"a": {"bits": [7, "0"]}}})
+    sources = {c["connections"]["Z"][0]: c for c in cells.values() if c["type"] == "LUT4"}
+    assert min(sources) > 7
+
+    def wired(name, pin):
+        [bit] = cells[name]["connections"][pin]
+        return bit
+
+    def table(name, pin):
+        return sources[wired(name, pin)]["parameters"]["INIT"]
+
+    assert table("mult4", "CE0") == table("adder1", "CIN") == "1" * 16
+    assert table("mult4", "RST0") == "0" * 16
+    assert wired("mult0", "CE0") == wired("mult3", "CE0") != wired("mult4", "CE0")
+    assert wired("adder0", "CIN") != wired("adder1", "CIN")
+    assert [wired("mult0", "A0"), wired("adder0", "B0"), wired("adder0", "A0")] == ["0", "0", 7]
