@@ -6,32 +6,24 @@ of the two clocks. A beat's data moves to or from storage at once; only its answ
 
 from amaranth import Array, Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, fifo, wiring
-from amaranth.lib.wiring import In, Out
 
 from matloom.hw.memory.beats import BEAT_BITS, MARGIN, REQUEST, BeatSplitter
-from matloom.hw.ports import MemoryPort
 from matloom.spec import ddr3
 from matloom.spec.arch import Arch
 from matloom.spec.machine import machine_of
 
-from .backing import storage_port
+from .backing import model_ports
 
 #: Beats that wait between the core and the chip: in the crossing, two registers, and one bank.
 _WAITING_BEATS = ddr3.CROSSING_BEATS + 2 + ddr3.BANK_BEATS + 1
 
 
 class Ddr3Model(wiring.Component):
-    """Has the ports of `MemoryModel`. `restart` closes the rows, and restarts refresh and ticks."""
+    """Takes the DDR3's time. `restart` closes the rows, and restarts refresh and ticks."""
 
     def __init__(self, arch: Arch) -> None:
         self._arch, self._memory = arch, machine_of(arch).memory
-        super().__init__(
-            {
-                "bus": In(MemoryPort(self._memory)),
-                "storage": Out(storage_port(arch)),
-                "restart": In(1),
-            }
-        )
+        super().__init__(model_ports(arch))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()

@@ -2,14 +2,12 @@
 
 from amaranth import Array, Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, fifo, stream, wiring
-from amaranth.lib.wiring import In, Out
 
-from matloom.hw.ports import MemoryPort
 from matloom.spec import sdram
 from matloom.spec.arch import Arch
 from matloom.spec.machine import machine_of
 
-from .backing import storage_port
+from .backing import model_ports
 from .ddr3_model import Ddr3Model
 
 
@@ -27,13 +25,7 @@ class MemoryModel(wiring.Component):
 
     def __init__(self, arch: Arch) -> None:
         self._memory = machine_of(arch).memory
-        super().__init__(
-            {
-                "bus": In(MemoryPort(self._memory)),
-                "storage": Out(storage_port(arch)),
-                "restart": In(1),
-            }
-        )
+        super().__init__(model_ports(arch))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()

@@ -46,8 +46,13 @@ def _of_masks(call: Call, x: Value, axes: Any = None, *_: Any) -> Value:
     if axes is None:
         x = reshape(x, [elements(x.shape)])
     if call.name == "argmin":
-        return _on_host(call, "argmax", host.apply("subtract", "float", 0, x), axes)
+        return _on_host(call, "argmax", _reversed_order(x), axes)
     return _on_host(call, call.name, x, axes)
+
+
+def _reversed_order(x: Value) -> Value:
+    """The host finds only the place of the largest, so the smallest must become that."""
+    return host.apply("subtract", "float", 0, x)
 
 
 @lowers("amax", "amin", "max", "min")
@@ -70,7 +75,7 @@ def _extreme(call: Call, x: Value, axes: Any = None, *_: Any) -> Any:
     if x.rank == 0:
         return [result, host.constant(0)]
     [axis] = _axes(x, axes)
-    ranked = x if larger else host.apply("subtract", "float", 0, x)
+    ranked = x if larger else _reversed_order(x)
     return [result, reshape(host.reduce("argmax", "int", ranked, axis), call.shape)]
 
 

@@ -10,7 +10,7 @@ from matloom.spec import ddr3, isa, sdram
 from matloom.spec.footprint import footprint
 from matloom.spec.stream import ceil_div
 
-from .timing import Timing
+from .timing import Timing, is_spread
 
 #: Cycles that a row of a gather takes beyond any other row, while its offset is added.
 _OFFSET_CYCLES = 1
@@ -47,7 +47,7 @@ def shape_of(i: isa.Instruction) -> tuple[int, ...]:
     """Return all of an instruction that its demand depends on. Addresses are no part of that."""
     if isinstance(i, isa.Transfer):
         narrow = isinstance(i, isa.Load) and i.narrow
-        return i.opcode, i.rows, i.cols, narrow, _is_spread(i), i.gather, 0 if i.gather else i.pitch
+        return i.opcode, i.rows, i.cols, narrow, is_spread(i), i.gather, 0 if i.gather else i.pitch
     if isinstance(i, isa.Matmul):
         return i.opcode, i.rows, i.cols, i.depth, i.source, i.uniform, i.hold
     if isinstance(i, isa.Vector):
@@ -55,10 +55,6 @@ def shape_of(i: isa.Instruction) -> tuple[int, ...]:
     if isinstance(i, isa.Invert):
         return i.opcode, i.rows, i.root
     return (i.opcode,)
-
-
-def _is_spread(i: isa.Transfer) -> bool:
-    return isinstance(i, isa.Load) and i.col_stride != 1
 
 
 def demand_of(timing: Timing, i: isa.Instruction) -> Demand:
@@ -137,7 +133,7 @@ def _first_burst_words(row_words: float, longest: int) -> float:
 
 def _row_work_cycles(timing: Timing, i: isa.Transfer) -> float:
     """Return the time of one row on the DMA's scratchpad side."""
-    machine, steps = timing.machine, timing.row_steps(i.cols, _is_spread(i))
+    machine, steps = timing.machine, timing.row_steps(i.cols, is_spread(i))
     if isinstance(i, isa.Store) and machine.memory.word_codes > 1:
         # To pack codes, the DMA must know where their row starts in a word. It works that out only
         # for two rows at a time, and each must pass through its whole pipeline.

@@ -17,6 +17,11 @@ _TABLE_BYTES_A_CYCLE, _TABLE_OVERHEAD_CYCLES = 4, 8
 _REMEMBERED = 1 << 14
 
 
+def is_spread(i: isa.Transfer) -> bool:
+    """Tell whether a row's codes lie apart in the scratchpad, and so move one at a time."""
+    return isinstance(i, isa.Load) and i.col_stride != 1
+
+
 class Cost(NamedTuple):
     """What one instruction takes."""
 
@@ -56,7 +61,7 @@ class Timing:
 
     def cost(self, i: isa.Instruction) -> Cost:
         if isinstance(i, isa.Load):
-            return self.transfer(i.rows, i.cols, False, i.narrow, i.col_stride != 1)
+            return self.transfer(i.rows, i.cols, False, i.narrow, is_spread(i))
         if isinstance(i, isa.Store):
             return self.transfer(i.rows, i.cols, True)
         if isinstance(i, isa.Matmul):

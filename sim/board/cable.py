@@ -4,9 +4,9 @@ Every host on it shares one made-up hardware address. Nothing here touches a rea
 """
 
 import struct
-import zlib
 from ipaddress import IPv4Address
 
+from matloom.spec.frames import CRC_BYTES, checksum
 from matloom.support.errors import DeviceError
 
 from .virtual import VirtualBoard
@@ -15,7 +15,7 @@ from .virtual import VirtualBoard
 Peer = tuple[str, int]
 
 _PREAMBLE = b"\x55" * 7 + b"\xd5"
-_SHORTEST_FRAME, _CRC_BYTES = 60, 4
+_SHORTEST_FRAME = 60
 _OUR_MAC, _EVERY_MAC = bytes.fromhex("020000000001"), b"\xff" * 6
 _IPV4, _ARP, _UDP = 0x0800, 0x0806, 17
 _ETHERNET = struct.Struct("!6s6sH")
@@ -64,8 +64,12 @@ class Cable:
         """Return the datagrams that the board has sent so far, each with the host it is for."""
         datagrams = []
         for sent in self.board.frames():
-            frame, crc = sent[len(_PREAMBLE) : -_CRC_BYTES], sent[-_CRC_BYTES:]
-            if not sent.startswith(_PREAMBLE) or crc != _crc(frame) or len(frame) < _SHORTEST_FRAME:
+            frame, crc = sent[len(_PREAMBLE) : -CRC_BYTES], sent[-CRC_BYTES:]
+            if (
+                not sent.startswith(_PREAMBLE)
+                or crc != checksum(frame)
+                or len(frame) < _SHORTEST_FRAME
+            ):
                 raise DeviceError(f"The design sent a damaged Ethernet frame. {self.board.advice}")
             _, self._mac, kind = _ETHERNET.unpack_from(frame)
             body = frame[_ETHERNET.size :]
@@ -93,11 +97,7 @@ class Cable:
 
     def _send_frame(self, kind: int, body: bytes) -> None:
         frame = (_ETHERNET.pack(self._mac, _OUR_MAC, kind) + body).ljust(_SHORTEST_FRAME, b"\0")
-        self.board.send_frame(_PREAMBLE + frame + _crc(frame))
-
-
-def _crc(frame: bytes) -> bytes:
-    return zlib.crc32(frame).to_bytes(_CRC_BYTES, "little")
+        self.board.send_frame(_PREAMBLE + frame + checksum(frame))
 
 
 def _checksum(header: bytes) -> int:
