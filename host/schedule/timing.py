@@ -127,11 +127,12 @@ class Timing:
         groups, tiles = ceil_div(cols, arch.cols), ceil_div(depth, arch.rows)
         tile_words = arch.cols * stream.column_bytes(arch, weight_bytes) // arch.word_bytes
         loading = max(tile_words, arch.cols) + compute.tile_gap_cycles
+        passing = rows + compute.array.priming_cycles
         if weight_bytes:
-            tile = max(rows, loading)
+            tile = max(passing, loading)
         else:
             # A stationary operand from the scratchpad takes the read port from the moving one.
-            tile = max(rows + arch.cols, loading + compute.tile_gap_cycles)
+            tile = max(passing + arch.cols, loading + compute.tile_gap_cycles)
         records = 0 if uniform else self._record_cycles
         drain = rows * compute.beats
         # With one bank of records, the next group's cannot load until this group has drained.

@@ -1,8 +1,8 @@
-"""The weight-stationary systolic array."""
+"""The weight-stationary systolic array: how it loads its weights, and its plain form."""
 
 from typing import Any
 
-from amaranth import Const, Module, Mux, Signal
+from amaranth import Const, Module, Mux, Signal, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -15,12 +15,12 @@ from .channels import ArrayFeed, Sums, words
 from .counters import digit
 
 
-class SystolicArray(wiring.Component):
+class Array(wiring.Component):
     """Multiplies a row of activations by a tile of weights every cycle, and never stalls.
 
-    Activations move right and partial sums move down. A cell's active weight is its multiplier's
-    own operand register, and the next tile loads into a shadow register beside it. The inputs are
-    skewed inside, all alike, so they take effect in the order in which they are presented.
+    Activations move right and partial sums move down. The next tile loads into shadow registers
+    beside the active weights. The inputs are skewed inside, all alike, so they take effect in the
+    order in which they are presented. `SystolicArray` and `WinogradArray` supply the cells.
 
     feed      A row of activations, or a column of a tile from the scratchpad.
     output    The row's sums, `ArraySpec.cycles` later.
@@ -41,43 +41,30 @@ class SystolicArray(wiring.Component):
             }
         )
 
-    def elaborate(self, platform: object) -> Module:
-        m = Module()
+    def _inputs(self, m: Module, beyond: int) -> tuple[list[list[Any]], list[list[Signal]]]:
+        """Return each row's activation at each delay up to `beyond` its skew, and its shadows."""
         spec = self._spec
-        down, across = spec.row_delay(spec.rows - 1), spec.column_delay(spec.cols - 1)
-        swaps = stages(m, self.feed.swap, down + across, "swap")
+        down, _ = spec.skew
         tile_words = stages(m, self.weights.payload, down - 1, "word")
         loads = stages(m, self._load(m), down, "load")
-
-        sums: list[Any] = [Const(0)] * spec.cols
+        lines, shadows = [], []
         for k, activation in enumerate(self.feed.activations):
             delay = spec.row_delay(k)
-            line = stages(m, activation, delay + across, f"activation_{k}")
+            line = stages(m, activation, delay + beyond, f"activation_{k}")
             streamed, mine = self._streamed(k, tile_words[delay - 1], loads[delay - 1])
             offered = Mux(self.resident, line[delay - 1], streamed)
             weight = registered(m, offered[: spec.weight_bits], f"weight_{k}")
             loading = registered(m, loads[delay - 1].valid & (self.resident | mine), f"loading_{k}")
-            for n in range(spec.cols):
-                shadow = Signal(spec.weight_bits, name=f"shadow_{k}_{n}", reset_less=True)
+            row = [
+                Signal(signed(spec.weight_bits), name=f"shadow_{k}_{n}", reset_less=True)
+                for n in range(spec.cols)
+            ]
+            for n, shadow in enumerate(row):
                 with m.If(loading & (loads[delay].column == n)):
                     m.d.sync += shadow.eq(weight)
-                m.submodules[f"cell_{k}_{n}"] = cell = self._multiplier(16, spec.weight_bits)
-                m.d.comb += [
-                    cell.a.eq(line[delay + spec.column_delay(n)]),
-                    cell.b.eq(shadow),
-                    cell.load_b.eq(swaps[delay + spec.column_delay(n)]),
-                ]
-                if k == 0 and spec.rows > 1:
-                    sums[n] = cell.product
-                else:
-                    total = (sums[n] + cell.product)[: spec.sum_bits(k + 1)].as_signed()
-                    sums[n] = registered(m, total, f"sum_{k}_{n}")
-
-        for n, total in enumerate(sums):
-            m.d.comb += self.output.sums[n].eq(
-                delayed(m, total, across - spec.column_delay(n), f"early_{n}")
-            )
-        return m
+            lines.append(line)
+            shadows.append(row)
+        return lines, shadows
 
     def _load(self, m: Module) -> Any:
         """Returns which column, and which word of it, the inputs carry."""
@@ -105,3 +92,36 @@ class SystolicArray(wiring.Component):
 
         (narrow, has_narrow), (wide, has_wide) = weight(8), weight(16)
         return Mux(self.wide, wide, narrow), Mux(self.wide, has_wide, has_narrow)
+
+
+class SystolicArray(Array):
+    """A multiplier for each product. A cell's active weight is its multiplier's own register."""
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        spec = self._spec
+        down, across = spec.skew
+        swaps = stages(m, self.feed.swap, down + across, "swap")
+        lines, shadows = self._inputs(m, across)
+
+        sums: list[Any] = [Const(0)] * spec.cols
+        for k, line in enumerate(lines):
+            for n, shadow in enumerate(shadows[k]):
+                delay = spec.row_delay(k) + spec.column_delay(n)
+                m.submodules[f"cell_{k}_{n}"] = cell = self._multiplier(16, spec.weight_bits)
+                m.d.comb += [
+                    cell.a.eq(line[delay]),
+                    cell.b.eq(shadow),
+                    cell.load_b.eq(swaps[delay]),
+                ]
+                if k == 0 and spec.rows > 1:
+                    sums[n] = cell.product
+                else:
+                    total = (sums[n] + cell.product)[: spec.sum_bits(k + 1)].as_signed()
+                    sums[n] = registered(m, total, f"sum_{k}_{n}")
+
+        for n, total in enumerate(sums):
+            m.d.comb += self.output.sums[n].eq(
+                delayed(m, total, across - spec.column_delay(n), f"early_{n}")
+            )
+        return m

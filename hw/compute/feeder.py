@@ -51,15 +51,19 @@ class Feeder(wiring.Component):
         head, issued = self._issue(m)
         job, answer = self.job, self.read.response.payload
         latency = self._spec.scratchpad.read_cycles
-        answered = delayed(m, issued, latency, "issued", reset=True)
-        # `early` is the purpose a cycle before the answer, so that its decoding can be registered.
+        # The `early` values are a cycle before the answer, so that their decoding is registered.
+        *_, answered_early, answered = stages(m, issued, latency, "issued", reset=True)
         *_, early, purpose = stages(m, head.purpose, latency, "purpose")
-        wanted = [registered(m, early.count > k, f"wanted_{k}") for k in range(len(answer))]
+        count, swap = early.count, answered & purpose.swap
+        if self._spec.array.winograd:
+            # The cycle before a tile's first row has no answer. It is the tile's row of zeros.
+            count, swap = Mux(answered_early, count, 0), answered_early & early.swap
+        wanted = [registered(m, count > k, f"wanted_{k}") for k in range(len(answer))]
 
         for k, activation in enumerate(self.array.activations):
             m.d.comb += activation.eq(Mux(wanted[k], answer[k], 0))
         m.d.comb += [
-            self.array.swap.eq(answered & purpose.swap),
+            self.array.swap.eq(swap),
             self.array.column.eq(purpose.column),
             self.array.column_valid.eq(answered & job.resident & purpose.is_b),
             self.entering.valid.eq(answered & job.matmul & ~purpose.is_b),
@@ -96,7 +100,12 @@ class Feeder(wiring.Component):
         head, pending = reads.payload, reads.valid
         m.submodules.room = room = Credits(spec.result_rows, spec.result_rows)
         tile_ready, shadow_full, issued = Signal(), Signal(), Signal()
-        waiting = head.waits & ~tile_ready
+        may_start = tile_ready
+        if spec.array.winograd:
+            # A tile's first row stands at the head for a cycle in which it could have gone.
+            could_go = pending & head.waits & tile_ready
+            may_start = registered(m, could_go & ~issued, "primed", reset=True)
+        waiting = head.waits & ~may_start
         allowed = ~waiting & (~head.purpose.row.finished | room.available)
         swapping = issued & head.waits
         m.d.comb += [

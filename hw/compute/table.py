@@ -1,6 +1,6 @@
 """`fixed.lookup` as a pipeline, and the loading of its table."""
 
-from amaranth import Cat, Const, Module, Mux, signed
+from amaranth import Cat, Const, Module, Mux, Value, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -58,6 +58,7 @@ class Interpolator(wiring.Component):
 
     def __init__(self, spec: LaneSpec, multiplier: MultiplierFactory) -> None:
         self._ram_cycles, self._multiplier = spec.ram_cycles, multiplier
+        self._spares_multiplier = spec.spares_multiplier
         super().__init__(
             {
                 "write": In(TABLE_WRITE),
@@ -79,15 +80,25 @@ class Interpolator(wiring.Component):
                 ram.read_address.eq(self.code[FRACTION_BITS:] ^ SEGMENTS // 2),
             ]
         code = delayed(m, self.code, self._ram_cycles, "code")
-        m.submodules.climb = climb = self._multiplier(16, FRACTION_BITS + 1)
-        m.d.comb += [
-            climb.a.eq(rises.read_data),
-            climb.b.eq(Mux(self.enabled, code[:FRACTION_BITS], 0)),
-        ]
+        climb = self._climb(m, rises.read_data, Mux(self.enabled, code[:FRACTION_BITS], 0))
         start = delayed(
             m, Mux(self.enabled, starts.read_data, code)[:16], MULTIPLIER_CYCLES, "start"
         )
         # The half that rounds rides below the start.
-        halves = Cat(Const(1, 1), start) + climb.product[FRACTION_BITS - 1 :]
+        halves = Cat(Const(1, 1), start) + climb[FRACTION_BITS - 1 :]
         m.d.comb += self.result.eq(registered(m, halves[1:17], "interpolated"))
         return m
+
+    def _climb(self, m: Module, rise: Value, fraction: Value) -> Value:
+        """Return their product, MULTIPLIER_CYCLES later."""
+        if not self._spares_multiplier:
+            m.submodules.climb = block = self._multiplier(16, FRACTION_BITS + 1)
+            m.d.comb += [block.a.eq(rise), block.b.eq(fraction)]
+            return block.product
+        # One adder takes two bits of the fraction. The second cycle adds up what they give.
+        terms = [Mux(bit, rise, 0).as_signed() for bit in fraction]
+        parts = [
+            registered(m, terms[place] + (terms[place + 1] << 1), f"part_{place}") << place
+            for place in range(0, FRACTION_BITS, 2)
+        ]
+        return registered(m, sum(parts), "climb")

@@ -26,6 +26,7 @@ from .job import JobDecoder, relayed
 from .output import OutputStage
 from .results import ResultQueue
 from .walker import OperandWalker
+from .winograd import WinogradArray
 
 
 class ComputeUnit(wiring.Component):
@@ -48,7 +49,8 @@ class ComputeUnit(wiring.Component):
         m.submodules.constants = constants = ConstantsReader(spec)
         m.submodules.walker = walker = OperandWalker(spec)
         m.submodules.feeder = feeder = Feeder(spec)
-        m.submodules.array = array = SystolicArray(spec.array, spec.word_bytes, self._multiplier)
+        form = WinogradArray if spec.array.winograd else SystolicArray
+        m.submodules.array = array = form(spec.array, spec.word_bytes, self._multiplier)
         m.submodules.accumulators = accumulators = Accumulators(spec)
         m.submodules.results = results = ResultQueue(spec)
         m.submodules.output = output = OutputStage(spec, self._multiplier)

@@ -128,7 +128,7 @@ class OperandWalker(wiring.Component):
                 self.reads.valid.eq(running & ~unwanted),
                 address.eq(Mux(at_b, b_row, a_row) + Mux(spread, 0, offset)),
                 is_spread.eq(spread),
-                waits.eq(swap & (job.streamed | job.short)),
+                waits.eq(swap if spec.array.winograd else swap & (job.streamed | job.short)),
                 purpose.is_b.eq(at_b),
                 purpose.count.eq(Mux(job.vector, groups.count, tiles.count)),
                 purpose.column.eq(column),

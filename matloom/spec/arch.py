@@ -59,6 +59,8 @@ class Arch:
     memory_mhz: int = ddr3.DEFAULT_MHZ
     #: Whether a host can reach the core over UDP, as well as through the serial port.
     ethernet: bool = False
+    #: Whether each of the array's multipliers gives two products, at the cost of two adders.
+    winograd: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -75,6 +77,7 @@ class Arch:
                 raise MatloomError(f"Arch: {name} is {value}; choose from {low} to {high}.")
         rules = {
             f"lanes ({self.lanes}) must divide cols ({self.cols})": self.cols % self.lanes == 0,
+            "winograd needs an even number of rows": not self.winograd or self.rows % 2 == 0,
             "weight_bits must be 8 or 16": self.weight_bits in (8, 16),
             f"memory must be one of {', '.join(MEMORIES)}": self.memory in MEMORIES,
             "memory_bytes must be a multiple of 1024": self.memory_bytes % KIB == 0,

@@ -221,25 +221,46 @@ class ArraySpec:
     cols: int
     weight_bits: int
     accumulator_bits: int
-    #: Cells of a row that share one activation register: those of one ECP5 DSP tile.
-    reach: int = 4
+    #: A multiplier serves two rows, and a row of zeros starts each tile. See `hw.compute.winograd`.
+    winograd: bool = False
+
+    @property
+    def reach(self) -> int:
+        """Cells of a row that share one activation register.
+
+        Four fill an ECP5's DSP tile. Winograd's 17 columns lie in the 85F's three rows of tiles.
+        """
+        return 6 if self.winograd else 4
+
+    @property
+    def priming_cycles(self) -> int:
+        """What each tile takes before its first row of activations."""
+        return 1 if self.winograd else 0
 
     def sum_bits(self, terms: int) -> int:
         """Return the width of an exact sum of products of a code and a weight."""
         return min(15 + self.weight_bits + terms.bit_length(), self.accumulator_bits)
 
     def row_delay(self, row: int) -> int:
-        """Return a row's skew. The first two run in step, as one adder takes both products."""
-        return max(row, 1)
+        """Return a row's skew. The first two multipliers run in step, as one adder takes both."""
+        return max(row // 2 if self.winograd else row, 1)
 
     def column_delay(self, column: int) -> int:
         return column // self.reach
 
     @property
+    def skew(self) -> tuple[int, int]:
+        """The delays of the last row and of the last column. Winograd's form has a column more."""
+        last_column = self.cols if self.winograd else self.cols - 1
+        return self.row_delay(self.rows - 1), self.column_delay(last_column)
+
+    @property
     def cycles(self) -> int:
-        """From a row of activations to its sums: the skew, a multiplier and the last adder."""
-        skew = self.row_delay(self.rows - 1) + self.column_delay(self.cols - 1)
-        return skew + MULTIPLIER_CYCLES + 1
+        """From a row of activations to its sums: the skew, a multiplier and the last adder.
+
+        Winograd's form also has a register for its weights, and two corrections.
+        """
+        return sum(self.skew) + MULTIPLIER_CYCLES + 1 + (3 if self.winograd else 0)
 
 
 @dataclass(frozen=True)
@@ -250,6 +271,8 @@ class LaneSpec:
     #: It also does the modes of `Vector`.
     vector: bool
     timing_registers: int
+    #: It interpolates with adders, which leaves one more multiplier for the array.
+    spares_multiplier: bool = False
 
     @property
     def ram_cycles(self) -> int:
@@ -318,7 +341,8 @@ class ComputeSpec:
     @property
     def tile_gap_cycles(self) -> int:
         """What loading a tile takes beyond a cycle for each word. Registers can hide the lag."""
-        return RELOAD_CYCLES + (0 if self.timing_registers else self.reload_lag)
+        lag = 0 if self.timing_registers else self.reload_lag
+        return RELOAD_CYCLES + lag + self.array.priming_cycles
 
     @property
     def read_codes(self) -> int:
@@ -385,8 +409,10 @@ def machine_of(arch: Arch) -> Machine:
         timing_registers=registers,
     )
     compute = ComputeSpec(
-        array=ArraySpec(arch.rows, arch.cols, arch.weight_bits, arch.accumulator_bits),
-        lane=LaneSpec(arch.accumulator_bits, abilities.vector_unit, registers),
+        array=ArraySpec(
+            arch.rows, arch.cols, arch.weight_bits, arch.accumulator_bits, arch.winograd
+        ),
+        lane=LaneSpec(arch.accumulator_bits, abilities.vector_unit, registers, arch.winograd),
         lanes=arch.lanes,
         block_rows=arch.block_rows,
         word_bytes=memory.word_bytes,

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from matloom.hw.compute.array import SystolicArray
+from matloom.hw.compute.winograd import WinogradArray
 from matloom.hw.multiplier import Multiplier
 from matloom.spec import fixed, stream
 from matloom.spec.arch import Arch
@@ -12,19 +13,30 @@ from tests.hw.compute.pipeline_bench import run_pipeline
 
 @pytest.mark.parametrize("source", Source)
 @pytest.mark.parametrize(
-    ("rows", "cols", "memory"), [(1, 1, "sram"), (2, 9, "sram"), (9, 2, "axi"), (4, 3, "sram")]
+    ("form", "rows", "cols", "memory"),
+    [
+        (SystolicArray, 1, 1, "sram"),
+        (SystolicArray, 2, 9, "sram"),
+        (SystolicArray, 9, 2, "axi"),
+        (SystolicArray, 4, 3, "sram"),
+        (WinogradArray, 2, 1, "sram"),
+        (WinogradArray, 4, 13, "axi"),
+        (WinogradArray, 16, 2, "sram"),
+    ],
 )
-def test_each_tile_loads_under_the_one_before(rows, cols, memory, source):
-    arch, rng = Arch(rows=rows, cols=cols, memory=memory), np.random.default_rng(rows)
-    spec = machine_of(arch).compute.array
-    array = SystolicArray(spec, arch.word_bytes, Multiplier)
+def test_each_tile_loads_under_the_one_before(form, rows, cols, memory, source):
+    arch = Arch(rows=rows, cols=cols, memory=memory, winograd=form is WinogradArray)
+    rng, spec = np.random.default_rng(rows), machine_of(arch).compute.array
+    array = form(spec, arch.word_bytes, Multiplier)
     kind = np.iinfo(np.int8 if source == Source.STREAM8 else np.int16)
     tiles = rng.integers(kind.min, kind.max + 1, (4, cols, rows), kind.dtype)
     tiles[0], tiles[1] = kind.min, kind.max
     cycles, expected = [], {}
 
     def present(codes, active, swap=False, word=None, column=None):
-        if active is not None and column is None:
+        if swap and arch.winograd:
+            codes = np.zeros(rows, int)
+        elif active is not None and column is None:
             expected[len(cycles)] = fixed.product(active, codes).tolist()
         cycles.append(
             [
@@ -40,10 +52,12 @@ def test_each_tile_loads_under_the_one_before(rows, cols, memory, source):
         )
 
     # As tight as the ports allow: a load starts with a swap, and the next swap follows its end.
-    lowest = np.full(rows, fixed.CODE_MIN)
+    lowest, highest = np.full(rows, fixed.CODE_MIN), np.full(rows, fixed.CODE_MAX)
     for active, loaded in zip([None, *tiles[:-1]], tiles, strict=True):
         if source == Source.SCRATCHPAD:
             present(lowest, active, swap=True)
+            present(lowest, active)
+            present(highest, active)
             for column, weights in enumerate(loaded):
                 present(weights, active, column=column)
             continue
@@ -51,7 +65,11 @@ def test_each_tile_loads_under_the_one_before(rows, cols, memory, source):
         for index, word in enumerate(words):
             codes = rng.integers(-32768, 32768, rows) if index else lowest
             present(codes, active, swap=index == 0, word=word)
+        if arch.winograd:
+            present(lowest, active)
+            present(highest, active)
     present(rng.integers(-32768, 32768, rows), tiles[-1], swap=True)
+    present(rng.integers(-32768, 32768, rows), tiles[-1])
 
     sums = run_pipeline(array, cycles, array.output.sums, spec.cycles)
     assert {cycle: sums[cycle] for cycle in expected} == expected

@@ -9,14 +9,17 @@ from matloom.spec.machine import LaneSpec
 from tests.hw.compute.pipeline_bench import run_pipeline
 
 
-@pytest.mark.parametrize("word_bytes", [2, 8])
-def test_a_loaded_table_equals_lookup(word_bytes):
+@pytest.mark.parametrize(("word_bytes", "in_logic"), [(2, False), (8, False), (8, True)])
+def test_a_loaded_table_equals_lookup(word_bytes, in_logic):
     rng = np.random.default_rng(word_bytes)
     table = rng.integers(-32768, 32768, (fixed.SEGMENTS, 2), np.int16)
     table[0], table[-1] = fixed.CODE_MIN, fixed.CODE_MAX
     codes = np.r_[-32768, -32705, -1, 0, 32767, np.arange(-32768, 32768, 63)]
 
-    m, spec = Module(), LaneSpec(total_bits=48, vector=True, timing_registers=1)
+    m, spec = (
+        Module(),
+        LaneSpec(total_bits=48, vector=True, timing_registers=1, spares_multiplier=in_logic),
+    )
     m.submodules.loader = loader = TableLoader(word_bytes)
     m.submodules.interpolator = block = Interpolator(spec, Multiplier)
     m.d.comb += [block.write.eq(loader.write), block.enabled.eq(1)]

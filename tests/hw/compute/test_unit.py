@@ -18,6 +18,9 @@ ARCHS = {
     "one-cell": small_arch(rows=1, cols=1, block_rows=2, memory="axi"),
     "wide": small_arch(rows=3, cols=6, lanes=3, accumulator_bits=42, memory="axi"),
     "tall": small_arch(rows=5, cols=2, lanes=2, block_rows=7, memory="axi"),
+    "winograd": small_arch(
+        rows=4, cols=6, lanes=2, accumulator_bits=45, memory="axi", winograd=True
+    ),
 }
 
 
@@ -35,6 +38,7 @@ def test_random_cores_equal_the_emulator(seed):
     rows, lanes, beats = rng.integers(1, [8, 4, 4]).tolist()
     arch = small_arch(
         rows=rows,
+        winograd=rows % 2 == 0 and seed % 2 == 1,
         cols=lanes * beats,
         lanes=lanes,
         vector=seed % 4 != 0,
@@ -48,8 +52,10 @@ def test_random_cores_equal_the_emulator(seed):
     bench.check()
 
 
-def test_the_longest_sums_of_the_largest_operands_do_not_wrap():
-    arch, depth = small_arch(rows=8, cols=2, memory="axi", scratchpad_bytes=17 * 1024), 4096
+@pytest.mark.parametrize("winograd", [False, True])
+def test_the_longest_sums_of_the_largest_operands_do_not_wrap(winograd):
+    arch = small_arch(rows=8, cols=2, memory="axi", scratchpad_bytes=17 * 1024, winograd=winograd)
+    depth = 4096
     bench = UnitBench(arch)
     ends = np.array([[fixed.CODE_MIN], [fixed.CODE_MAX]], np.int16).repeat(depth, axis=1)
     bench.scratchpad[: ends.size] = ends.ravel()
@@ -102,6 +108,14 @@ def test_the_array_loses_no_cycle_between_tiles_or_groups():
     added = steady_cycles(arch, lambda program, **rest: program.matmul(**shape, **rest))
     assert added["cycles"] == added["array_active"] == 2 * 2 * 16
     assert added["weight_stall"] == 0
+
+
+@pytest.mark.parametrize(("source", "loading"), [(Source.STREAM8, 0), (Source.SCRATCHPAD, 2)])
+def test_winograds_row_of_zeros_costs_one_cycle_a_tile(source, loading):
+    arch = small_arch(rows=2, cols=2, block_rows=16, winograd=True)
+    shape = {"rows": 16, "depth": 4, "source": source}
+    added = steady_cycles(arch, lambda program, **rest: program.matmul(**shape, **rest))
+    assert added["cycles"] == 2 * 2 * (16 + loading + 1)
 
 
 def test_resident_weights_cost_a_cycle_a_column():

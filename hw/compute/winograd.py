@@ -1,0 +1,86 @@
+"""An array that gets two exact products from each multiplier, by Winograd's inner product (1968).
+
+    a0 * w0 + a1 * w1  =  (a0 + w1) * (a1 + w0)  -  a0 * a1  -  w0 * w1
+
+The second term does not depend on the weights, so one extra column with no weights sums it for all
+the others. The third does not depend on the activations: it is what a column gives for a row of
+zeros, and one such row starts each tile.
+"""
+
+from typing import Any
+
+from amaranth import Const, Module, Signal
+
+from matloom.spec.machine import MULTIPLIER_CYCLES
+
+from ..pipeline import delayed, registered, stages
+from .array import Array
+
+#: A code plus a weight.
+_OPERAND_BITS = 17
+
+
+class WinogradArray(Array):
+    """Each cell serves a pair of rows. The activations that come with `swap` must be zeros.
+
+    Cells have *places* from the left. Place 0 is the column with no weights, and column `n` is at
+    place `n + 1`. Sums wrap, which loses nothing, since the corrected sum fits their width.
+    """
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        spec = self._spec
+        down, across = spec.skew
+        # From `feed` to a sum: the skew, a weight's register, the multiplier and the last adder.
+        summing = down + 1 + MULTIPLIER_CYCLES + 1
+        swaps = stages(m, self.feed.swap, summing + across + 1, "swap")
+        lines, shadows = self._inputs(m, across + 1)
+
+        sums = [self._column(m, place, lines, shadows, swaps) for place in range(spec.cols + 1)]
+        of_row = stages(m, sums[0], across, "of_row")
+        for n, output in enumerate(self.output.sums):
+            late = spec.column_delay(n + 1)
+            difference = self._wrapped(m, sums[n + 1] - of_row[late], f"difference_{n}")
+            of_column = Signal.like(difference, name=f"of_column_{n}")
+            with m.If(swaps[summing + late + 1]):
+                m.d.sync += of_column.eq(difference)
+            exact = self._wrapped(m, difference - of_column, f"exact_{n}")
+            m.d.comb += output.eq(delayed(m, exact, across - late, f"early_{n}"))
+        return m
+
+    def _column(
+        self,
+        m: Module,
+        place: int,
+        lines: list[list[Any]],
+        shadows: list[list[Signal]],
+        swaps: list[Any],
+    ) -> Any:
+        """Return the sum of the products of one place's cells."""
+        spec = self._spec
+        late = spec.column_delay(place)
+        total: Any = Const(0)
+        for pair in range(spec.rows // 2):
+            rows = (2 * pair, 2 * pair + 1)
+            swapped = spec.row_delay(rows[0]) + late
+            operands = [lines[k][swapped + 1] for k in rows]
+            if place > 0:
+                for side, k in enumerate(reversed(rows)):
+                    shadow = shadows[k][place - 1]
+                    weight = Signal.like(shadow, name=f"active_{k}_{place - 1}")
+                    with m.If(swaps[swapped]):
+                        m.d.sync += weight.eq(shadow)
+                    operands[side] = operands[side] + weight
+            # In the order of these names, the cells that share an activation are neighbours.
+            name = f"pair_{late}_{pair}_{place % spec.reach}"
+            m.submodules[name] = cell = self._multiplier(_OPERAND_BITS, _OPERAND_BITS)
+            m.d.comb += [cell.a.eq(operands[0]), cell.b.eq(operands[1])]
+            if pair == 0 and spec.rows > 2:
+                total = cell.product
+            else:
+                total = self._wrapped(m, total + cell.product, f"sum_{pair}_{place}")
+        return total
+
+    def _wrapped(self, m: Module, value: Any, name: str) -> Any:
+        """Return a register that holds as many low bits of `value` as a finished sum has."""
+        return registered(m, value[: self._spec.sum_bits(self._spec.rows)].as_signed(), name)
