@@ -23,6 +23,7 @@ from .capture.substitutes import plain_torch
 from .conditions import Condition, SizeTrials
 from .fidelity import call_rules
 from .interface import describe
+from .masking import find_masking
 from .probes import Probes, arrays, decibels
 from .quantize.bounds import with_ranges
 from .quantize.calibrate import Statistics
@@ -119,6 +120,7 @@ def _convert(trace: Trace, original: Original, wide_weights: Any) -> tuple[Graph
         layers=layers,
     )
     graph = with_ranges(graph, real.outputs, batches, dimensions, statistics, scales, emitter.refs)
+    graph = replace(graph, masking=find_masking(graph, by_size[0]))
     return graph, _accuracy(graph, probes)
 
 

@@ -14,9 +14,12 @@ CHUNK_VALUES = 1 << 21
 
 
 class Chunks:
-    """The inputs of one call, cut along their batch axes. Iterating gives (start, inputs)."""
+    """The inputs of one call, cut along their batch axes. Iterating gives (start, inputs).
 
-    def __init__(self, graph: Graph, arrays: Arrays) -> None:
+    Only the last chunk has fewer than `least` samples.
+    """
+
+    def __init__(self, graph: Graph, arrays: Arrays, least: int = 1) -> None:
         self._arrays = arrays
         self._axes: dict[str, int] = {}
         #: The batch axis of each output, or None for each if the input cannot be cut.
@@ -31,7 +34,8 @@ class Chunks:
             self.output_axes = graph.output_batch_axes if self._axes else self.output_axes
         #: 1 if the input cannot be cut.
         self.samples = next((arrays[name].shape[axis] for name, axis in self._axes.items()), 1)
-        self._step = max(1, CHUNK_VALUES * self.samples // max(1, _activations(graph, arrays)))
+        fitting = CHUNK_VALUES * self.samples // max(1, _activations(graph, arrays))
+        self._step = max(least, fitting)
 
     def __iter__(self) -> Iterator[tuple[int, Arrays]]:
         for start in range(0, max(self.samples, 1), self._step):

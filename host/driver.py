@@ -25,15 +25,15 @@ from .schedule import Plan, lay_out
 from .schedule.batches import Excess
 from .schedule.program import Program, build, fit
 from .schedule.segments import split
+from .shelf import Shelf
 from .stats import Stats, Totals
+from .texts import Texts, texts_of
 from .transport.runner import Runner, progress
 from .workspace import Workspace
 
 #: A batch of several samples takes no more of the core's memory than this, and no more cycles by
 #: estimate. The first bounds the host's memory, and the second keeps the 32-bit counters whole.
 BATCH_BYTES, BATCH_CYCLES = 32 * MIB, 1 << 30
-#: How many input shapes keep their programs.
-KEPT_PROGRAMS = 16
 
 
 class Device:
@@ -78,7 +78,9 @@ class Net:
         self._runner = runner
         self._constants = lay_out(bundle.graph, self.arch)
         self._segments = split(bundle.graph, [w.value.name for w in bundle.graph.ranges.watches])
-        self._programs: dict[Hashable, Program] = {}
+        self._programs = Shelf(self.arch, self._constants.size, len(self._segments))
+        #: The length of the first texts that this net was given.
+        self._first_length: int | None = None
         #: By the shapes of a sample: a batch size that a larger one had to be cut down to.
         self._batch_sizes: dict[Hashable, int] = {}
         self._check_fit()
@@ -91,9 +93,13 @@ class Net:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         graph = self.bundle.graph
-        samples = Samples(graph, bind(graph, args, kwargs))
+        inputs = bind(graph, args, kwargs)
+        samples = Samples(graph, inputs)
         with self._turn(totals := Totals(self._runner.port, graph), counted=samples.count > 0):
-            outputs = samples.join(self._run_batches(samples, totals))
+            if texts := self._worth_regrouping(inputs):
+                outputs = self._run_texts(texts, samples.count, totals)
+            else:
+                outputs = samples.join(self._run_batches(samples, totals))
         if samples.count:
             totals.warn_if_out_of_range()
         given = flatten({**dict(enumerate(args)), **kwargs})
@@ -133,6 +139,25 @@ class Net:
             with totals.counting_traffic():
                 yield
             self.stats = totals.stats(counted)
+
+    def _worth_regrouping(self, inputs: Arrays) -> Texts | None:
+        """A caller who always gives one length, with no padding to cut, keeps that very length."""
+        texts = texts_of(self.bundle.graph, inputs)
+        if texts is None:
+            return None
+        self._first_length = self._first_length or texts.length
+        return texts if texts.can_be_cut or texts.length != self._first_length else None
+
+    def _run_texts(self, texts: Texts, count: int, totals: Totals) -> list[NDArray[Any]]:
+        results, plans = [], []
+        with progress("run", count, "sample") as bar:
+            for group in texts.groups(self.arch.block_rows):
+                samples = Samples(self.bundle.graph, group.inputs)
+                results.append((group.samples, samples.join(self._run_batches(samples, totals))))
+                plans.append(self.plan)
+                bar.update(len(group.samples))
+        self.plan = plans[0]
+        return texts.join(results)
 
     def _run_batches(self, samples: Samples, totals: Totals) -> list[list[NDArray[Any]]]:
         codes = sum(array.size for array in samples.batch(0, 1).values())
@@ -182,7 +207,7 @@ class Net:
     def _program(self, index: int, values: Arrays, count: int) -> Program | Excess:
         segment = self._segments[index]
         key = index, segment.key(values)
-        program = self._programs.pop(key, None)
+        program = self._programs.get(key)
         start = self._constants.size
         if program is None and count == 1:
             program = build(segment, self._constants, values, range(start, self.arch.memory_bytes))
@@ -193,10 +218,7 @@ class Net:
             if found.estimated_cycles > BATCH_CYCLES:
                 return Excess(found.estimated_cycles, BATCH_CYCLES)
             program = found
-        self._programs[key] = program
-        if len(self._programs) > KEPT_PROGRAMS * len(self._segments):
-            del self._programs[next(iter(self._programs))]
-        return program
+        return self._programs.keep(key, program)
 
 
 class Session:

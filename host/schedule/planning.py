@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def program_bytes(self) -> int:
-        return sum(program.end - program.address for program in self.programs)
+        return sum(program.code_bytes for program in self.programs)
 
     @property
     def link_bytes(self) -> int:

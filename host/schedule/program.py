@@ -44,7 +44,8 @@ class Download:
 class Program:
     """One run of the core, for one segment of a graph and one shape of its inputs.
 
-    Memory holds the constants, the uploads, the buffers that spill, and then the code.
+    Memory holds the constants, the uploads, the buffers that spill, and then the code, unless that
+    has been `shelved`.
     """
 
     steps: list[Step]
@@ -55,6 +56,8 @@ class Program:
     placement: Placement
     #: The model's own multiply-accumulates, by module.
     macs: dict[str, int]
+    #: Another address for the code, where the next program's data will not overwrite it.
+    shelved: int | None = None
 
     @property
     def upload_address(self) -> int:
@@ -67,7 +70,7 @@ class Program:
     @property
     def address(self) -> int:
         """Where the code goes."""
-        return self.placement.end
+        return self.placement.end if self.shelved is None else self.shelved
 
     @property
     def instructions(self) -> list[isa.Instruction]:
@@ -78,12 +81,22 @@ class Program:
         return b"".join(map(isa.encode, self.instructions))
 
     @property
-    def end(self) -> int:
-        return self.address + (len(self.steps) + 1) * isa.INSTRUCTION_BYTES
+    def code_bytes(self) -> int:
+        return (len(self.steps) + 1) * isa.INSTRUCTION_BYTES
 
-    def apart_from(self, other: "Program") -> bool:
-        """Tell whether two programs can both stay in memory."""
-        return self.end <= other.upload_address or other.end <= self.upload_address
+    @property
+    def end(self) -> int:
+        """The memory that it needs, from address 0."""
+        return self.placement.end + self.code_bytes
+
+    def overwrites(self, other: "Program") -> bool:
+        """Tell whether this program's data or code lies on another's code."""
+        mine = (
+            (self.upload_address, self.placement.end),
+            (self.address, self.address + self.code_bytes),
+        )
+        other_end = other.address + other.code_bytes
+        return any(start < other_end and other.address < end for start, end in mine)
 
     def inputs(self, values: Mapping[str, Any]) -> bytes:
         """Return the bytes that belong at `upload_address` for one call."""

@@ -94,8 +94,8 @@ class Runner:
     def _run(self, program: Program, values: dict[str, Any]) -> Mapping[Counter, int]:
         port, inputs = self.port, program.inputs(values)
         self.last = None
+        self._programs = [p for p in self._programs if p is program or not program.overwrites(p)]
         if program not in self._programs:
-            self._programs = [other for other in self._programs if other.apart_from(program)]
             port.write(program.address, program.code)
             self._programs.append(program)
         if inputs:

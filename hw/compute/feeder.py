@@ -8,7 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from matloom.spec.machine import UPDATE_CYCLES, ComputeSpec
 
-from ..pipeline import delayed, registered, stages
+from ..pipeline import registered, stages
 from ..ports import ScratchRead
 from ..ram import Skid
 from .channels import ENTERING_ROWS, ArrayFeed, Handover, QueueFeed

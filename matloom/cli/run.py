@@ -8,6 +8,9 @@ from matloom.support.errors import MatloomError
 from . import options
 from .output import note, progress, show
 
+#: The driver sorts so many texts by length at a time. Their results are a row each, and so small.
+_SORTED_TEXTS = 1024
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_bundle(parser)
@@ -35,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     bundle = matloom.load(args.bundle)
     wanted = _wanted(args, [name for name, _ in named_outputs(bundle.graph.outputs)])
     arrays = read_inputs(args.input, bundle, args.trust)
-    chunks = Chunks(bundle.graph, arrays)
+    masking = bundle.graph.masking
+    chunks = Chunks(bundle.graph, arrays, _SORTED_TEXTS if masking and masking.is_pooled else 1)
     with (
         writing_results(args.output, chunks.samples) as results,
         matloom.connect(args.on, args.arch, waveform=args.waveform) as device,

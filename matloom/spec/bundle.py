@@ -18,10 +18,11 @@ from matloom.support.errors import MatloomError
 from matloom.support.files import replacing
 from matloom.support.text_table import TextTable, size_text
 
-from .graph import Bounds, Graph, Input, Layer, Node, Ranges, Ref, Watch
+from .graph import Bounds, Graph, Input, Layer, Masking, Node, Ranges, Ref, Watch
 from .validate import GraphError, validate
 
-#: Version 2 adds the graph's `ranges`, `by_position` and `separate`. Version 1 gets their defaults.
+#: Version 2 adds the graph's `ranges`, `by_position`, `separate` and `masking`. Version 1 gets
+#: their defaults.
 FORMAT, VERSION = "matloom-bundle", 2
 #: The key of `Bundle.metadata` that holds a language model's generation settings, as JSON.
 GENERATION_KEY = "generation"
@@ -37,7 +38,7 @@ _TOO_DEEP = f"it nests values over {MAX_DEPTH} deep, which is the limit"
 _START = f'{{"__metadata__":{{"format":"{FORMAT}","version":"'.encode()
 
 _RECORDS = {"graph": Graph, "node": Node, "input": Input, "layer": Layer, "ref": Ref}
-_RECORDS |= {"ranges": Ranges, "bounds": Bounds, "watch": Watch}
+_RECORDS |= {"ranges": Ranges, "bounds": Bounds, "watch": Watch, "masking": Masking}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 Tensors = dict[str, NDArray[Any]]

@@ -111,6 +111,25 @@ class Ranges:
     watches: tuple[Watch, ...] = ()
 
 
+@dataclass(frozen=True)
+class Masking:
+    """Says that no result depends on how much padding follows a text, nor on what it holds."""
+
+    #: The input, of a row for each sample, that marks the padding; and its value there, 0 or 1.
+    mask: str
+    hidden: int
+    #: The free dimension that is the texts' length, and the largest size for which this holds.
+    dimension: str
+    longest: int
+    #: For each output in `refs(outputs)`: its axis along that dimension, if it has one.
+    output_axes: tuple[int | None, ...]
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether no output has values for single positions, so that padding can be cut off."""
+        return all(axis is None for axis in self.output_axes)
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Input, ...]
@@ -136,6 +155,7 @@ class Graph:
     by_position: int | None = None
     #: Pairs of inputs for which the model answers differently if they are one and the same tensor.
     separate: tuple[tuple[str, str], ...] = ()
+    masking: Masking | None = None
 
 
 def refs(value: Any) -> Iterator[Ref]:

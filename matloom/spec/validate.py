@@ -25,7 +25,7 @@ from .arguments import (
     is_scale,
     rule_for,
 )
-from .graph import FALLBACK, Bounds, Graph, Input, Layer, Node, Ranges, Ref, Watch, refs
+from .graph import FALLBACK, Bounds, Graph, Input, Layer, Masking, Node, Ranges, Ref, Watch, refs
 from .ranges import Measures
 
 MAX_NODES = 200_000
@@ -254,6 +254,26 @@ def _check_interface(graph: Graph, kinds: Mapping[str, str]) -> None:
         and _is_tuple(graph.separate, tuple)
         and all(len(pair) == 2 and _is_tuple(pair, str) for pair in graph.separate),
         "the rules for a call are not valid",
+    )
+    _require(graph.masking is None or _is_masking(graph), "the record of its mask is not valid")
+
+
+def _is_masking(graph: Graph) -> bool:
+    masking, batch_axes = graph.masking, graph.output_batch_axes
+    if not isinstance(masking, Masking) or batch_axes is None:
+        return False
+    masks = [spec for spec in graph.inputs if spec.name == masking.mask]
+    return bool(
+        masks
+        and len(masks[0].shape) == 2
+        and masks[0].batch_axis is not None
+        and isinstance(masking.dimension, str)
+        and masks[0].shape[1 - masks[0].batch_axis] == masking.dimension
+        and masking.hidden in (0, 1)
+        and _is_size(masking.longest)
+        and isinstance(masking.output_axes, tuple)
+        and len(masking.output_axes) == len(batch_axes)
+        and all(a is None or (type(a) is int and _is_axis(a)) for a in masking.output_axes)
     )
 
 

@@ -1,0 +1,56 @@
+"""Keeping the programs of recent shapes, on the host and in the core's memory."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from matloom.spec import isa
+from matloom.spec.arch import MIB, Arch
+from matloom.spec.machine import machine_of
+
+from .schedule.program import Program
+
+#: How many input shapes keep their programs. Texts of all lengths and batch sizes take some 40.
+KEPT_PROGRAMS = 48
+#: The shelf takes this share of the memory beside the weights, and no more than these bytes.
+_SHARE, _MOST_BYTES = 1 / 4, 4 * MIB
+
+
+class Shelf:
+    """A net's programs, by key, and a place for their code at the top of the core's memory.
+
+    All programs put their data at the same address, so code that follows the data is lost when
+    another shape runs. Once there is a second program, each moves to the shelf as it is used. The
+    shelf is a ring: the runner sees what has been overwritten, and sends it again.
+    """
+
+    def __init__(self, arch: Arch, weight_bytes: int, segments: int) -> None:
+        self._programs: dict[Hashable, Program] = {}
+        self._most = KEPT_PROGRAMS * segments
+        size = min(int(_SHARE * (arch.memory_bytes - weight_bytes)), _MOST_BYTES)
+        if machine_of(arch).link.bytes_per_second is None:
+            size = 0  # The host shares the core's memory, so code costs nothing to send.
+        # The last instruction's place is the link's own.
+        self._top = arch.memory_bytes - isa.INSTRUCTION_BYTES
+        self._bottom = self._top - size
+        self._lowest_taken = self._top
+
+    def get(self, key: Hashable) -> Program | None:
+        return self._programs.get(key)
+
+    def keep(self, key: Hashable, program: Program) -> Program:
+        """Make this the most recent program. Return it, with the address that its code now has."""
+        self._programs.pop(key, None)
+        if self._programs and program.shelved is None:
+            program = self._shelved(program)
+        self._programs[key] = program
+        if len(self._programs) > self._most:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+    def _shelved(self, program: Program) -> Program:
+        if program.end > self._bottom or program.code_bytes > self._top - self._bottom:
+            return program
+        if self._lowest_taken - program.code_bytes < self._bottom:
+            self._lowest_taken = self._top
+        self._lowest_taken -= program.code_bytes
+        return replace(program, shelved=self._lowest_taken)

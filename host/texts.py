@@ -1,0 +1,96 @@
+"""Running texts of mixed lengths in a few shapes, each with little padding.
+
+Each new shape costs a plan and a program, which take longer than the core does for a sentence. So
+texts are sorted by length, and go in batches whose length and size come from a short list. The
+graph's `Masking` says that this changes no bit of a result.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from matloom.spec.graph import Graph
+from matloom.spec.lengths import length_axes, resized, text_lengths, with_length
+from matloom.spec.signature import Arrays
+
+#: From 16 on, each is at most half as much again as the one before.
+_LENGTHS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+
+class Group(NamedTuple):
+    """Texts that run as one batch. Copies of the last may fill it up."""
+
+    #: Their places in the call.
+    samples: NDArray[np.intp]
+    inputs: Arrays
+
+
+class Texts:
+    """The samples of one call, if they are padded texts. Get it from `texts_of`."""
+
+    def __init__(self, graph: Graph, inputs: Arrays, lengths: NDArray[np.int64]) -> None:
+        assert graph.masking and graph.output_batch_axes is not None
+        self._graph, self._masking, self._inputs = graph, graph.masking, inputs
+        self._batch_axes = graph.output_batch_axes
+        #: The length at which the caller gave them.
+        self.length: int = _given_length(graph, inputs)
+        # An output for each position holds values at the padding too, and those must be computed.
+        pooled = self._masking.is_pooled
+        self._needed = lengths if pooled else np.full_like(lengths, self.length)
+
+    @property
+    def can_be_cut(self) -> bool:
+        return bool((self._needed < self.length).any())
+
+    def groups(self, rows: int) -> Iterator[Group]:
+        """Yield batches of at most `rows` tokens, or of one text, from the longest text down."""
+        waiting = np.argsort(-self._needed, kind="stable")
+        while len(waiting):
+            length = self._run_length(int(self._needed[waiting[0]]))
+            # The last batch is rounded up to a power of two, so that it too has few shapes.
+            size = min(max(rows // length, 1), 1 << (len(waiting) - 1).bit_length())
+            samples, waiting = waiting[:size], waiting[size:]
+            filled = np.pad(samples, (0, size - len(samples)), mode="edge")
+            yield Group(samples, resized(self._graph, self._masking, self._of(filled), length))
+
+    def _run_length(self, needed: int) -> int:
+        shortest, _ = self._graph.limits.get(self._masking.dimension, (0, None))
+        listed = (length for length in _LENGTHS if length >= max(needed, shortest))
+        return min(next(listed, self._masking.longest), self._masking.longest)
+
+    def _of(self, samples: NDArray[np.intp]) -> Arrays:
+        inputs = dict(self._inputs)
+        for spec in self._graph.inputs:
+            if spec.batch_axis is not None:
+                inputs[spec.name] = inputs[spec.name].take(samples, spec.batch_axis)
+        return inputs
+
+    def join(
+        self, results: Sequence[tuple[NDArray[np.intp], Sequence[NDArray[Any]]]]
+    ) -> list[NDArray[Any]]:
+        """Return each output in the call's order and length, given each group's samples and own."""
+        places = np.argsort(np.concatenate([samples for samples, _ in results]))
+        joined = []
+        for n, batch_axis in enumerate(self._batch_axes):
+            parts = []
+            for samples, outputs in results:
+                part = with_length(outputs[n], batch_axis, len(samples))
+                parts.append(with_length(part, self._masking.output_axes[n], self.length))
+            joined.append(np.concatenate(parts, batch_axis).take(places, batch_axis))
+        return joined
+
+
+def texts_of(graph: Graph, inputs: Arrays) -> Texts | None:
+    """Return None if the call must run in the shape in which it came."""
+    if graph.masking is None or _given_length(graph, inputs) > graph.masking.longest:
+        return None
+    lengths = text_lengths(graph, graph.masking, inputs)
+    return Texts(graph, inputs, lengths) if lengths is not None and len(lengths) else None
+
+
+def _given_length(graph: Graph, inputs: Arrays) -> int:
+    assert graph.masking
+    axis = length_axes(graph, graph.masking.dimension)[graph.masking.mask]
+    return int(inputs[graph.masking.mask].shape[axis])
