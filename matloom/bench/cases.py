@@ -70,8 +70,9 @@ GROUPS: dict[str, list[Case]] = {
     ],
     "minilm": [
         *(Encoding(f"MiniLM, {n} tokens", BOARD, n) for n in (32, 128, 512)),
-        Encoding("MiniLM, 128 tokens", DDR3_BOARD, 128),
+        *(Encoding(f"MiniLM, {n} tokens", DDR3_BOARD, n) for n in (128, 512)),
     ],
+    "sentences": [ToolCase("sentences", DDR3_BOARD, "sentence_speed")],
     "generate": [
         Generation("Llama 15M, random weights", BOARD, None),
         Generation("SmolLM2-135M-Instruct", DDR3_BOARD, "HuggingFaceTB/SmolLM2-135M-Instruct"),

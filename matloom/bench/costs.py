@@ -6,7 +6,7 @@ import subprocess
 import sys
 import timeit
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from time import process_time
@@ -22,8 +22,10 @@ from matloom.support.errors import MatloomError
 from matloom.targets import open_port
 
 from . import workloads
-from .cases import DDR3_BOARD, Layers
+from .cases import Layers
+from .peer import running_peer
 from .records import ToolCost
+from .sentences import embedding_speed
 
 WIDTHS, ROWS, VERILATOR_ROWS, DEPTH = (512, 1024), 4096, 512, 2
 _LINK_BYTES = 32 * MIB
@@ -73,7 +75,7 @@ def help_time(folder: Path, arch: Arch) -> Iterator[ToolCost]:
 def link_speed(folder: Path, arch: Arch) -> Iterator[ToolCost]:
     """Time the host's side of the UDP link alone: the peer's process is not counted."""
     data = np.random.default_rng(0).bytes(_LINK_BYTES)
-    with _peer() as url, closing(open_port(url)) as port:
+    with running_peer() as url, closing(open_port(url)) as port:
         start = process_time()
         port.write(0, data)
         middle = process_time()
@@ -85,20 +87,14 @@ def link_speed(folder: Path, arch: Arch) -> Iterator[ToolCost]:
         yield ToolCost(f"host's side of UDP: {way}", len(data) / taken / 1e6, "MB/s", at_least=25)
 
     work = workloads.layers(Layers("", "", VERILATOR_ROWS, WIDTHS))
-    with _peer() as url, matloom.connect(url) as device:
+    with running_peer() as url, matloom.connect(url) as device:
         net = device.load(work.bundle)
         best = min(timeit.repeat(lambda: net(work.x), timer=process_time, number=1))
     yield ToolCost(f"host's side of a call over UDP, {_layer(VERILATOR_ROWS)}", 1e3 * best, "ms")
 
 
-@contextmanager
-def _peer() -> Iterator[str]:
-    command = [sys.executable, "-m", "matloom.bench.peer", DDR3_BOARD]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().strip() if process.stdout else ""
-        finally:
-            process.kill()
+def sentence_speed(folder: Path, arch: Arch) -> Iterator[ToolCost]:
+    return embedding_speed(arch)
 
 
 def verilator_speed(folder: Path, arch: Arch) -> Iterator[ToolCost]:

@@ -50,7 +50,7 @@ def forward(name: str, work: workloads.Workload, target: str, arch: Arch) -> For
     with matloom.connect(target, arch) as device:
         net = device.load(work.bundle)
         y = net(work.x)
-    with _one_core():
+    with one_core():
         expected, seconds = work.model(work.x), _best_seconds(lambda: work.model(work.x))
     stats, plan = net.stats, net.plan
     assert plan is not None
@@ -94,7 +94,7 @@ def generation(case: Generation, target: str, arch: Arch) -> Token:
         drawn = [(token, _counts(net)) for token in islice(tokens(net), 2)]
     (first, before), (second, after) = drawn
     counts: dict[str, Any] = {key: count and count - before[key] for key, count in after.items()}
-    with _one_core():
+    with one_core():
         # transformers renamed this argument during its version 5.
         key = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
         past, last = {key: model(prompt, use_cache=True)[key]}, torch.tensor([[first]])
@@ -135,7 +135,7 @@ def _counts(net: Net) -> dict[str, Any]:
 
 
 @contextmanager
-def _one_core() -> Iterator[None]:
+def one_core() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -6,12 +6,17 @@ Usage: python -m matloom.bench.peer PRESET. It prints its URL, and serves one ho
 
 import socket
 import struct
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from matloom.spec import datagrams, frames, identity
 from matloom.spec.arch import PRESETS, Arch
 from matloom.spec.datagrams import Kind
 from matloom.spec.frames import Command
+
+from .cases import DDR3_BOARD
 
 _HEADER = struct.Struct("<BHBHI")
 _FLAG, _TICKET = bytes([frames.FLAG]), 1
@@ -76,6 +81,17 @@ def _serve(arch: Arch) -> None:
                     sequence += 1
                     piece = reply[start : start + datagrams.DATA_BYTES]
                     listener.sendto(datagrams.encode(Kind.REPLIES, _TICKET, sequence, piece), host)
+
+
+@contextmanager
+def running_peer() -> Iterator[str]:
+    """Run one in a process of its own, whose time is not the host's, and yield its URL."""
+    command = [sys.executable, "-m", "matloom.bench.peer", DDR3_BOARD]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip() if process.stdout else ""
+        finally:
+            process.kill()
 
 
 if __name__ == "__main__":
