@@ -1,5 +1,6 @@
 """Each family's whole design after synthesis, exactly as nextpnr gets it, driven at its pins."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from matloom.sim.board.model import compile_top, to_verilog
 from matloom.sim.board.virtual import VirtualBoard
 from matloom.sim.emulator import Emulator
 from matloom.simulated import SimulatedPort
+from matloom.spec.arch import vary
 from tests.host.graphs import Builder, assert_runs_exactly
 
 pytestmark = pytest.mark.slow
@@ -52,13 +54,21 @@ def attention_block():
     return b.finish(b.normalize(b.binary(x, b.linear(b.attention(x, 2, 3), 6), "add")))
 
 
-@pytest.mark.parametrize("name", ["icebreaker", "tang-nano-9k", "ulx3s-12f"])
-def test_the_netlist_equals_the_emulator(name):
-    arch = BOARDS[name].arch
+#: Six columns and the one with no weights are more than share an activation register.
+WINOGRAD = {"rows": 6, "cols": 6, "lanes": 1, "winograd": True, "accumulator_bits": 45}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("icebreaker", {}), ("tang-nano-9k", {}), ("ulx3s-12f", {}), ("ulx3s-25f", WINOGRAD)],
+    ids=["icebreaker", "tang-nano-9k", "ulx3s-12f", "winograd"],
+)
+def test_the_netlist_equals_the_emulator(name, changes):
+    arch = vary(BOARDS[name].arch, **changes)
     cases = [extreme_layer(np.int8), small_mlp()]
     cases += [extreme_layer(np.int16), attention_block()] if arch.vector else []
     # Gates are slow to simulate, so tables go straight into the SDRAM, where there is one.
-    port = (SimulatedPort if arch.memory == "sdram" else LinkPort)(synthesized(BOARDS[name]))
+    port = (SimulatedPort if arch.memory == "sdram" else LinkPort)(synthesized(replace(BOARDS[name], arch=arch)))
     with Device(port) as device, Device(Emulator(arch)) as emulator:
         for bundle, inputs in cases:
             assert_runs_exactly(emulator, bundle, inputs)
