@@ -10,8 +10,8 @@ The die has seven rows of 52 sites, in tiles of four:
     34  multipliers  columns 4-7; the end of columns 0-3  six more places; four combiners
     46  RAMs         four banks; the accumulators         four banks; the other sums
     58  multipliers  the lanes; the end of columns 4-7    the last five places; the rescalers
-    70  RAMs         a bank; tables; results; a bank      four banks; the lanes' tables
-    82  RAMs         five banks                           four banks
+    70  RAMs         a bank; tables; results; a bank      queues; four banks; the lanes' tables
+    82  RAMs         five banks                           the network's queues; four banks
 """
 
 import re
@@ -116,13 +116,16 @@ def _winograd_16_by_16(netlist: Netlist) -> Sites:
     banks = [
         *((22, site) for site in (0, 8, 16, 24)),
         *((46, site) for site in (24, 16, 8, 0)),
-        *((70, site) for site in (8, 16, 24, 32)),
-        *((82, site) for site in (32, 24, 16, 8)),
+        *((70, site) for site in (9, 17, 25, 33)),
+        *((82, site) for site in (42, 34, 26, 18)),
     ]
     sites |= _banks(netlist, banks, room=8)
     # Each of the accumulators' RAMs lies beside the one that queues the same bits.
     for part, first in (("accumulators", 32), ("results", 33)):
         free = [_ram(row, site) for row in (22, 46) for site in range(first, 52, 2)]
         sites |= zip(_cells(netlist, "DP16KD", rf"\.compute\.{part}\."), free, strict=False)
-    sites |= _rams(netlist, r"\.compute\.output\.", 70, range(40, 52))
+    sites |= _rams(netlist, r"\.compute\.output\.", 70, range(41, 52))
+    # Few sites are left, and the placer would put the halves of one queue at opposite edges.
+    sites |= _rams(netlist, r"^bridge\.|\.(dma|prefetcher|link)\.", 70, range(9))
+    sites |= _rams(netlist, r"^network\.", 82, range(18))
     return sites
