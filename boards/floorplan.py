@@ -51,7 +51,7 @@ def _rams(netlist: Netlist, pattern: str, row: int, sites: Iterable[int]) -> Sit
 
 def _banks(netlist: Netlist, places: list[tuple[int, int]], room: int) -> Sites:
     """`places` has each bank's row and first site."""
-    sites = {}
+    sites: Sites = {}
     for n, (row, first) in enumerate(places):
         sites |= _rams(netlist, rf"\.scratchpad\.bank{n}\.", row, range(first, first + room))
     return sites

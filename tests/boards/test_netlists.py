@@ -68,7 +68,9 @@ def test_the_netlist_equals_the_emulator(name, changes):
     cases = [extreme_layer(np.int8), small_mlp()]
     cases += [extreme_layer(np.int16), attention_block()] if arch.vector else []
     # Gates are slow to simulate, so tables go straight into the SDRAM, where there is one.
-    port = (SimulatedPort if arch.memory == "sdram" else LinkPort)(synthesized(replace(BOARDS[name], arch=arch)))
+    port = (SimulatedPort if arch.memory == "sdram" else LinkPort)(
+        synthesized(replace(BOARDS[name], arch=arch))
+    )
     with Device(port) as device, Device(Emulator(arch)) as emulator:
         for bundle, inputs in cases:
             assert_runs_exactly(emulator, bundle, inputs)
