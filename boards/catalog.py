@@ -20,8 +20,6 @@ BOARDS = {
     board.name: board
     for board in (ULX3S_85F, ULX3S_45F, ULX3S_25F, ULX3S_12F, ECPIX5_85F, ICEBREAKER, TANG_NANO_9K)
 }
-#: Boards whose whole design has not yet come through the router with its default seed.
-UNROUTED = (ECPIX5_85F.name,)
 
 
 def find_board(name: str) -> Board:

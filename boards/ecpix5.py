@@ -41,5 +41,5 @@ ECPIX5_85F = Board(
     busy_led=1,
     error_led=2,
     floorplan=ecp5_85f,
-    placer="static",  # It makes a sixth less wire than the default, which the router needs here.
+    placer="static",  # It makes a sixth less wire than the default.
 )

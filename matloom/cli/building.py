@@ -128,12 +128,6 @@ def status_line() -> Iterator["Progress"]:
 
 def route(args: argparse.Namespace, board: "Board", arch: Arch) -> "Routed":
     from matloom.boards import build
-    from matloom.boards.catalog import UNROUTED
 
-    if board.name in UNROUTED:
-        output.note(
-            f"With its default seed, the router does not finish the design of {board.name}. "
-            "Another --seed may. If routing has not ended after an hour, stop it and try the next."
-        )
     with status_line() as show:
         return build.route(board, arch, seed=args.seed, tools=args.tools, progress=show)

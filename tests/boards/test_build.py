@@ -11,7 +11,7 @@ from amaranth import Cat, Elaboratable, Module, Mux, Signal
 
 from matloom import MatloomError
 from matloom.boards import build, top
-from matloom.boards.catalog import BOARDS, UNROUTED
+from matloom.boards.catalog import BOARDS
 from matloom.boards.toolchain import BuildTool
 from matloom.hw.core import Core
 from tests.conftest import ROOT
@@ -59,8 +59,6 @@ def echo(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BOARDS)
 def test_the_whole_design_meets_its_clock(cli, tmp_path, name):
-    if name in UNROUTED:
-        pytest.xfail("The router does not finish this design: see docs/ecpix5.md.")
     outcome = cli("build", "--board", name, "--tools", "pip", "-o", tmp_path / "a b", "--json")
     assert outcome.status == 0, outcome.err
     figures = outcome.json
