@@ -15,7 +15,7 @@ from matloom.spec.arch import PRESETS, Arch, resolve_arch, vary
 from matloom.spec.machine import BAUD, MAPPED, machine_of
 from matloom.support.errors import MatloomError
 
-from . import options, output
+from . import options
 
 if TYPE_CHECKING:
     from matloom.boards.board import Board

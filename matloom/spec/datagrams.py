@@ -14,8 +14,6 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from .frames import checksum
-
 #: Where a board listens, unless it was built for another address.
 ADDRESS, PORT = "192.168.77.2", 27745
 
@@ -70,7 +68,7 @@ _KINDS = {MAGIC | kind: kind for kind in Kind}
 
 def encode(kind: Kind, ticket: int, sequence: int, data: bytes = b"") -> bytes:
     body = _HEADER.pack(MAGIC | kind, ticket, sequence) + data
-    return body + checksum(body)
+    return body + zlib.crc32(body).to_bytes(WORD_BYTES, "little")
 
 
 def decode(packet: bytes) -> Datagram | None:
