@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from time import process_time
 from typing import Any
@@ -29,8 +30,9 @@ from .records import ToolCost
 COUNT = 200
 #: The same weights, as ONNX.
 _ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
-#: Sentences in a batch on the CPU. They are sorted by length first, as sentence-transformers does.
-_CPU_BATCH = 32
+#: Sentences in a batch on the CPU, which gets the best of these. Small batches have less padding.
+#: The sentences are sorted by length first, as sentence-transformers does.
+_CPU_BATCHES = (4, 8, 32)
 _CALIBRATION_TEXTS = 16
 _UNIT = "sentences/s"
 
@@ -100,12 +102,12 @@ def _cycles(bundle: Bundle, arch: Arch, inputs: Arrays) -> tuple[int, int]:
 
 
 def _cpu_speed(model: Callable[[Arrays], Any], tokenizer: Tokenizer, texts: list[str]) -> float:
-    def embed() -> None:
+    def embed(batch: int) -> None:
         rows = sorted(tokenizer.rows(texts), key=np.size)
-        for start in range(0, len(rows), _CPU_BATCH):
-            model(tokenizer.pad(rows[start : start + _CPU_BATCH]))
+        for start in range(0, len(rows), batch):
+            model(tokenizer.pad(rows[start : start + batch]))
 
-    return len(texts) / min(_seconds(embed) for _ in range(2))
+    return len(texts) / min(_seconds(partial(embed, batch)) for batch in _CPU_BATCHES)
 
 
 def _onnx() -> Callable[[Arrays], Any]:
