@@ -19,7 +19,7 @@ from matloom.spec.signature import Arrays
 _LENGTHS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
-class Group(NamedTuple):
+class TextGroup(NamedTuple):
     """Texts that run as one batch. Copies of the last may fill it up."""
 
     #: Their places in the call.
@@ -44,7 +44,7 @@ class Texts:
     def can_be_cut(self) -> bool:
         return bool((self._needed < self.length).any())
 
-    def groups(self, rows: int) -> Iterator[Group]:
+    def groups(self, rows: int) -> Iterator[TextGroup]:
         """Yield batches of at most `rows` tokens, or of one text, from the longest text down."""
         waiting = np.argsort(-self._needed, kind="stable")
         while len(waiting):
@@ -53,7 +53,7 @@ class Texts:
             size = min(max(rows // length, 1), 1 << (len(waiting) - 1).bit_length())
             samples, waiting = waiting[:size], waiting[size:]
             filled = np.pad(samples, (0, size - len(samples)), mode="edge")
-            yield Group(samples, resized(self._graph, self._masking, self._of(filled), length))
+            yield TextGroup(samples, resized(self._graph, self._masking, self._of(filled), length))
 
     def _run_length(self, needed: int) -> int:
         shortest, _ = self._graph.limits.get(self._masking.dimension, (0, None))
