@@ -120,6 +120,7 @@ def test_feed_forward_block(rtl, block):
     assert ser(model(x), on_rtl(rtl, bundle, x)) >= 30
 
 
+@pytest.mark.slow
 def test_a_transformer_block_under_cocotb():
     torch.manual_seed(0)
     block = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True).eval()

@@ -38,7 +38,9 @@ def is_running(pid):
     return subprocess.run(["kill", "-0", str(pid)], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("target", ["verilator", "cxxrtl", "cocotb"])
+@pytest.mark.parametrize(
+    "target", ["verilator", pytest.param("cxxrtl", marks=pytest.mark.slow), "cocotb"]
+)
 def test_every_run_is_right_and_not_only_the_first(target):
     (large, a), (small, c) = layer(0, 9, 40, 70), layer(1)
     b = {name: -array for name, array in a.items()}

@@ -30,8 +30,16 @@ Y = [
 CORES = {"ulx3s-85f": "ulx3s-85f", "4x4": Arch(rows=4, cols=4)}
 
 
-@pytest.mark.parametrize("core", CORES)
-@pytest.mark.parametrize("target", ["emu", "verilator", "cxxrtl", "cocotb"])
+@pytest.mark.parametrize(
+    ("target", "core"),
+    [
+        *((target, "4x4") for target in ("emu", "verilator", "cxxrtl", "cocotb")),
+        ("emu", "ulx3s-85f"),
+        ("verilator", "ulx3s-85f"),
+        pytest.param("cxxrtl", "ulx3s-85f", marks=pytest.mark.slow),
+        pytest.param("cocotb", "ulx3s-85f", marks=pytest.mark.slow),
+    ],
+)
 def test_worked_example(target, core):
     model, x = torch.nn.Linear(6, 10), torch.tensor(X, dtype=torch.float32)
     model.load_state_dict({"weight": torch.tensor(WEIGHT), "bias": torch.tensor(BIAS)})

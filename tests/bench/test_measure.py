@@ -10,6 +10,7 @@ from matloom.spec.arch import PRESETS
 ARCH = PRESETS["ulx3s-85f"]
 
 
+@pytest.mark.slow
 def test_a_token_is_measured_apart_from_its_prompt(monkeypatch):
     width, vocabulary = 48, 1024
     monkeypatch.setattr(

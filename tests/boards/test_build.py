@@ -75,7 +75,8 @@ def test_the_whole_design_meets_its_clock(cli, tmp_path, name):
     assert Path(figures["bitstream"]).stat().st_size > 100_000
 
 
-@pytest.mark.parametrize("core", [UpAndDown, pytest.param(Core, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("core", [UpAndDown, Core])
 def test_no_gowin_carry_chain_takes_its_neighbours_carry(monkeypatch, tmp_path, core):
     monkeypatch.setattr(top, "Core", core)
     board, given = BOARDS["tang-nano-9k"], []

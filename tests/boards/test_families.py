@@ -1,5 +1,6 @@
 """Each family's multiplier against the core's own, and each PLL's settings against its limits."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -151,3 +152,16 @@ def test_each_wired_constant_gets_a_source_of_its_own_and_keeps_its_value():
     assert wired("mult0", "CE0") == wired("mult3", "CE0") != wired("mult4", "CE0")
     assert wired("adder0", "CIN") != wired("adder1", "CIN")
     assert [wired("mult0", "A0"), wired("adder0", "B0"), wired("adder0", "A0")] == ["0", "0", 7]
+
+
+def test_only_the_head_of_a_gowin_carry_chain_from_logic_gets_another_table(tmp_path):
+    passes_its_carry_on, routed = f"{0x505A:032b}", tmp_path / "top.routed"
+    cells = {
+        name: {"type": "ALU", "parameters": {"RAW_ALU_LUT": passes_its_carry_on, **more}}
+        for name, more in {"head": {"CIN_NETTYPE": "LOGIC"}, "inner": {}}.items()
+    }
+    routed.write_text(json.dumps({"modules": {"top": {"cells": cells}}}))
+    BOARDS["tang-nano-9k"].family().correct(routed)
+    cells = json.loads(routed.read_text())["modules"]["top"]["cells"]
+    tables = {name: int(cell["parameters"]["RAW_ALU_LUT"], 2) for name, cell in cells.items()}
+    assert tables == {"head": 0x000A, "inner": 0x505A}
