@@ -89,9 +89,8 @@ def test_a_restart_between_any_two_frames_gives_no_wrong_answer(board, places):
             rows, uploads, programs = rng.randrange(1, 16), rng.random() < 0.3, rng.random() < 0.5
             # The call is made twice from the same state: first to count its frames.
             for counting in (True, False):
-                if uploads:
-                    other(data(1, 6))
-                else:
+                other(data(1, 6))  # The core then holds neither the weights nor any program.
+                if not uploads:
                     answers_rightly(net, rows + programs)
                 first = relay.frames
                 if counting:
