@@ -5,13 +5,13 @@ multipliers over the die, and their wires set the clock. With those fixed it pla
 The die has seven rows of 52 sites, in tiles of four:
 
     row              the 16 x 8 core                      the 16 x 16 core, in Winograd's form
-    10  multipliers  columns 0-3, from the first row      the first six places; four combiners
-    22  RAMs         five scratchpad banks                four banks; half of the sums
-    34  multipliers  columns 4-7; the end of columns 0-3  six more places; four combiners
-    46  RAMs         four banks; the accumulators         four banks; the other sums
-    58  multipliers  the lanes; the end of columns 4-7    the last five places; the rescalers
-    70  RAMs         a bank; tables; results; a bank      queues; four banks; the lanes' tables
-    82  RAMs         five banks                           the network's queues; four banks
+    10  multipliers  columns 0-3, from the first row      three cells of each column
+    22  RAMs         five scratchpad banks                the network's queues; five banks
+    34  multipliers  columns 4-7; the end of columns 0-3  three more cells of each column
+    46  RAMs         four banks; the accumulators         other queues; five banks
+    58  multipliers  the lanes; the end of columns 4-7    the last two cells; the lanes
+    70  RAMs         a bank; tables; results; a bank      each lane's sums, results and table
+    82  RAMs         five banks                           six banks
 """
 
 import re
@@ -95,37 +95,49 @@ def _plain_16_by_8(netlist: Netlist) -> Sites:
 
 
 def _winograd_16_by_16(netlist: Netlist) -> Sites:
-    """Activations run down the die, and sums to its right, where they turn down to the lanes."""
+    """Sums run down the die, each to its lane, so that only operands run along a row.
+
+    Sums that run along the rows of multipliers need more wires than there are.
+    """
 
     def multipliers(pattern: str) -> list[str]:
         return _cells(netlist, "MULT18X18D", pattern)
 
-    combiners = multipliers(r"\.combiner\.")
-    rows = {
-        10: [*multipliers(r"\.array\.pair_0_"), *combiners[:4]],
-        34: [*multipliers(r"\.array\.pair_1_"), *combiners[4:]],
-        58: [*multipliers(r"\.array\.pair_2_"), *multipliers(r"\.rescaler\.")],
-    }
-    if any(len(names) != len(_TILE_COLUMNS) * _TILE_SITES for names in rows.values()):
+    places = [multipliers(rf"\.array\.pair_{place}_") for place in range(17)]
+    lanes = [multipliers(rf"\.lane_{lane}\.") for lane in range(4)]
+    if [len(cells) for cells in (*places, *lanes)] != [8] * 17 + [5] * 4:
         return {}
+    no_weights, *columns = places
+    rows: dict[int, list[str]] = {10: [], 34: [], 58: []}
+    for lane, own in enumerate(lanes):
+        if lane == 2:  # Every column reads this sum, so it lies in the middle.
+            rows[10] += no_weights[:4]
+            rows[34] += no_weights[4:]
+        for beat, cells in enumerate(columns[lane::4]):
+            rows[10] += cells[:3]
+            rows[34] += cells[3:6]
+            rows[58] += own + cells[6:] if beat == 2 else cells[6:]
     sites = {
         name: _multiplier(row, site)
         for row, names in rows.items()
         for site, name in enumerate(names)
     }
     banks = [
-        *((22, site) for site in (0, 8, 16, 24)),
-        *((46, site) for site in (24, 16, 8, 0)),
-        *((70, site) for site in (9, 17, 25, 33)),
-        *((82, site) for site in (42, 34, 26, 18)),
+        *((22, site) for site in range(12, 52, 8)),
+        *((46, site) for site in range(44, 4, -8)),
+        *((82, site) for site in range(4, 52, 8)),
     ]
     sites |= _banks(netlist, banks, room=8)
-    # Each of the accumulators' RAMs lies beside the one that queues the same bits.
-    for part, first in (("accumulators", 32), ("results", 33)):
-        free = [_ram(row, site) for row in (22, 46) for site in range(first, 52, 2)]
-        sites |= zip(_cells(netlist, "DP16KD", rf"\.compute\.{part}\."), free, strict=False)
-    sites |= _rams(netlist, r"\.compute\.output\.", 70, range(41, 52))
+    # A lane has 13 sites. Each of its accumulators' RAMs lies beside the one that queues its bits.
+    for part, within in (("accumulators", (0, 2, 4, 9, 11)), ("results", (1, 3, 5, 10, 12))):
+        free = [13 * lane + site for lane in range(4) for site in within]
+        sites |= _rams(netlist, rf"\.compute\.{part}\.", 70, free)
+    for lane in range(4):
+        sites |= _rams(netlist, rf"\.lane_{lane}\.", 70, (13 * lane + 6, 13 * lane + 7))
+    sites |= _rams(netlist, r"\.statistics\.", 70, (21, 34, 47))
     # Few sites are left, and the placer would put the halves of one queue at opposite edges.
-    sites |= _rams(netlist, r"^bridge\.|\.(dma|prefetcher|link)\.", 70, range(9))
-    sites |= _rams(netlist, r"^network\.", 82, range(18))
-    return sites
+    free_sites = [_ram(row, site) for row in (22, 46) for site in range(12)]
+    free_sites += [_ram(82, site) for site in range(4)]
+    queues = (r"^network\.", r"\.link\.", r"\.prefetcher\.", r"\.dma\.", r"^bridge\.")
+    names = [name for pattern in queues for name in _cells(netlist, "DP16KD", pattern)]
+    return sites | dict(zip(names, free_sites, strict=False))

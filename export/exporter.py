@@ -1,10 +1,11 @@
 """`export_model`: capture, lower, simplify, calibrate, quantize."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import sympy
@@ -21,6 +22,7 @@ from .capture.program import Capture, quiet, runnable
 from .capture.standin import private_copy
 from .capture.substitutes import plain_torch
 from .conditions import Condition, SizeTrials
+from .decoders import with_decoder_inputs
 from .fidelity import call_rules
 from .interface import describe
 from .masking import find_masking
@@ -28,6 +30,7 @@ from .probes import Probes, arrays, decibels
 from .quantize.bounds import with_ranges
 from .quantize.calibrate import Statistics
 from .quantize.emit import Emitter
+from .quantize.rounding import Rounding
 from .quantize.scales import Scales
 from .real import masks
 from .real.arithmetic import stored_weight
@@ -39,6 +42,8 @@ from .tracing import Trace, trace_for_all
 
 #: Export warns if an output is less accurate than this on the calibration data, in decibels.
 _POOR = 20.0
+#: The same with 4-bit weights, each of which is itself only some 22 dB above its error.
+_POOR_IF_PACKED = 10.0
 #: An output with fewer values may be near zero by chance, which would make any error look large.
 _FEWEST_VALUES = 16
 
@@ -50,6 +55,7 @@ def export_model(
     wide_weights: bool | str | Iterable[str] = False,
     host_fallback: bool = False,
     outputs: str | Iterable[str] | None = None,
+    weight_bits: int = 8,
 ) -> Bundle:
     """Turn a trained model into a bundle that any core can run. The model is left as it was.
 
@@ -57,38 +63,49 @@ def export_model(
         model: An `nn.Module` or an `ExportedProgram`. It is captured in eval mode.
         calibration: Typical inputs, from which the range of each tensor is taken: one batch, or a
             list or `DataLoader` of batches. A batch is a tensor, a tuple of positional arguments
-            or a mapping of keyword arguments.
+            or a mapping of keyword arguments. An encoder-decoder model of transformers needs only
+            the encoder's.
         wide_weights: Which modules get 16-bit weights instead of 8-bit ones: True for all, or
             their paths, which may hold wildcards. A path also covers the modules inside it.
         host_fallback: Let the host run, with PyTorch, the operators that the core lacks.
         outputs: The names of the outputs to keep, such as "logits", or "0" for the first of a
             tuple. The core computes nothing that only the others need. None keeps them all.
+        weight_bits: 8, or 4 for half the memory and more error. The few layers that would lose
+            most keep 8.
     """
+    if weight_bits not in (4, 8):
+        raise MatloomError(
+            f"weight_bits must be 4 or 8, not {weight_bits!r}. For 16 bits, use wide_weights."
+        )
+    progress = sys.stderr  # before `quiet` hides it
     with plain_torch(), quiet():
         # A program holds no Python that a copy could get wrong, so its copy can be the reference.
         own = model if isinstance(model, torch.nn.Module) else private_copy(model)
         with borrowed(own) as original:
+            calibration, metadata = with_decoder_inputs(original.model, calibration)
             flat, data = runnable(model, calibration, outputs)
             rules = call_rules(original, flat, data)
             trace = trace_for_all(model, original, flat, data, host_fallback)
-            graph, accuracy = _convert(trace, original, wide_weights)
+            graph, accuracy = _convert(trace, original, wide_weights, int(weight_bits), progress)
     graph = replace(graph, by_position=rules.by_position, separate=rules.separate)
-    if accuracy < _POOR:
+    if accuracy < (_POOR if weight_bits == 8 else _POOR_IF_PACKED):
         warnings.warn(
             f"In fixed point, an output is only {accuracy:.0f} dB above its error on the "
             "calibration data. matloom.compare names the layer, and wide_weights may help it.",
             stacklevel=2,
         )
-    return Bundle(graph, {})
+    return Bundle(graph, metadata)
 
 
-def _convert(trace: Trace, original: Original, wide_weights: Any) -> tuple[Graph, float]:
+def _convert(
+    trace: Trace, original: Original, wide_weights: Any, weight_bits: int, progress: TextIO
+) -> tuple[Graph, float]:
     captured, lowered, dimensions = trace.capture, trace.lowered, trace.dimensions
     batches = [arrays(batch) for batch in captured.calibration.batches]
     real = Rewriter(lowered.outputs, lowered.layers)
     bounds = _finish(real, batches, dimensions)
     values = order(real.outputs)
-    bits = _weight_bits(wide_weights, captured, values)
+    bits = _weight_bits(weight_bits, wide_weights, captured, values)
 
     probes = Probes(captured, original, lowered.inputs, real.outputs, dimensions)
     shapes = {tuple(x.shape for x in batch.values()): batch for batch in batches}
@@ -101,7 +118,9 @@ def _convert(trace: Trace, original: Original, wide_weights: Any) -> tuple[Graph
 
     statistics = Statistics(real.outputs, batches, dimensions)
     scales = Scales(values, statistics, bits)
-    emitter = Emitter(statistics, scales, dimensions, bits)
+    rounding = Rounding(values, statistics, scales, bits)
+    rounding.sweep(batches, dimensions, progress)
+    emitter = Emitter(statistics, scales, dimensions, rounding)
     for condition, message in interface.conditions:
         emitter.node("host.require", condition=condition, message=message)
     for value in values:
@@ -141,7 +160,9 @@ def _finish(real: Rewriter, batches: Sequence[Inputs], dimensions: Dimensions) -
     return trees.bounds
 
 
-def _weight_bits(wide: Any, captured: Capture, values: Sequence[Value]) -> Callable[[Value], int]:
+def _weight_bits(
+    usual: int, wide: Any, captured: Capture, values: Sequence[Value]
+) -> Callable[[Value], int]:
     patterns = ["*"] * wide if isinstance(wide, bool) else [wide] if isinstance(wide, str) else wide
     weighted = [value for value in values if stored_weight(value) is not None]
     paths = [path for path, _ in captured.model.model.named_modules(remove_duplicate=False)]
@@ -159,7 +180,7 @@ def _weight_bits(wide: Any, captured: Capture, values: Sequence[Value]) -> Calla
                 f"from model.named_modules(), such as {example!r}."
             )
         chosen |= {identity(stored_weight(value)) for value in weighted if covers(value.module)}
-    return lambda x: 16 if x.args.get("exact") or identity(stored_weight(x)) in chosen else 8
+    return lambda x: 16 if x.args.get("exact") or identity(stored_weight(x)) in chosen else usual
 
 
 def _layers(real: Rewriter, emitter: Emitter, scales: Scales) -> tuple[Layer, ...]:

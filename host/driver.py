@@ -244,6 +244,10 @@ class Session:
         samples = Samples(net.bundle.graph, inputs)
         return net._structured(samples.join(net._run_batches(samples, self._totals)))
 
+    def adopt(self, workspace: Workspace) -> None:
+        """Count a workspace's runs from now on. It may be from an earlier session of this net."""
+        workspace.totals = self._totals
+
     def workspace(self) -> Workspace:
         """Return the memory beside the weights, for graphs that are made from the net's."""
         return Workspace(self._net._runner, self._net._constants, self._totals)

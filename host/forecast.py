@@ -13,6 +13,7 @@ from matloom.spec.arch import Arch
 from matloom.spec.fixed import CODE_MAX
 from matloom.spec.graph import Graph, Node, refs
 from matloom.spec.machine import machine_of
+from matloom.spec.packed import PackedWeights
 from matloom.spec.signature import Arrays, example_inputs
 from matloom.support.errors import CapacityError, MatloomError
 
@@ -142,12 +143,14 @@ def layers(graph: Graph, whole: Forecast | None) -> dict[str, LayerForecast]:
     for node in nodes:
         tensor = node.args.get("weight", node.args.get("codes"))
         # A lone number, such as the zero that pads every convolution, is no layer's weight.
-        if isinstance(tensor, np.ndarray) and tensor.ndim:
+        if isinstance(tensor, np.ndarray | PackedWeights) and tensor.shape:
             layer, text = found[node.module], f"{' x '.join(map(str, tensor.shape))} {tensor.dtype}"
             layer.weights = tuple(dict.fromkeys([*layer.weights, text]))
-            if id(tensor) not in stored:
-                layer.weight_bytes += tensor.nbytes
-            stored.add(id(tensor))
+            is_packed = isinstance(tensor, PackedWeights)
+            for array in (tensor.pairs, tensor.factors) if is_packed else (tensor,):
+                if id(array) not in stored:
+                    layer.weight_bytes += array.nbytes
+                stored.add(id(array))
     if whole:
         for timed in whole.estimate.layers:
             found[timed.module].macs = round(timed.macs * whole.batches)

@@ -63,7 +63,10 @@ class RangeCheck:
         self._table_energies = {watch: np.zeros(2) for watch in graph.ranges.watches}
 
     def add(self, values: Mapping[str, Any]) -> None:
-        """Take in one batch: all that the host holds after it has run, by name."""
+        """Take in one batch: all that the host holds after it has run, by name.
+
+        If only a part of the graph ran, such as an encoder, the rest has no values.
+        """
         graph = self._graph
         for spec in graph.inputs:
             if spec.name in graph.ranges.inputs:
@@ -71,9 +74,11 @@ class RangeCheck:
                 self._measures.setdefault(spec.name, []).append(ranges.measure(samples))
         with np.errstate(over="ignore", invalid="ignore"):  # an input may be as large as a float
             for node in self._sent:
-                self._add_sent(node, values)
+                if node.name in values:
+                    self._add_sent(node, values)
         for watch, energies in self._table_energies.items():
-            energies += ranges.table_energies(values[watch.value.name], watch.errors)
+            if watch.value.name in values:
+                energies += ranges.table_energies(values[watch.value.name], watch.errors)
 
     def _add_sent(self, node: Node, values: Mapping[str, Any]) -> None:
         steps = ranges.steps_of(node, values)

@@ -44,7 +44,9 @@ class Workspace:
     def __init__(self, runner: Runner, weights: Constants, totals: Totals) -> None:
         #: A routine finds its constants here, by the names that the model's nodes have.
         self.weights = weights
-        self._runner, self._totals = runner, totals
+        #: Where its runs are counted.
+        self.totals = totals
+        self._runner = runner
         self._states: list[Node] = []
         self._addresses: dict[str, int] = {}
         self._resident_constants: list[Constants] = []
@@ -69,22 +71,23 @@ class Workspace:
         for state in states:
             self._states.append(state)
             self._addresses[state.name] = self._top
-            self._top += _bytes_of(state)
+            self._top += state_bytes([state])
 
     def add_resident(self, graph: Graph, most_bytes: int) -> Routine | None:
-        """Keep a graph in memory, with its own constants and its one state. It takes no inputs.
+        """Keep a graph in memory, with its own constants and states. It takes no inputs.
 
         Return None, and keep nothing, if the core cannot run it within `most_bytes`.
         """
-        (state,) = (node for node in graph.nodes if node.op == "state")
+        states = [node for node in graph.nodes if node.op == "state"]
         segments, start = _segments_of(graph), self._top
+        addresses = {state.name: start + state_bytes(states[:n]) for n, state in enumerate(states)}
         try:
-            constants = Constants(graph.nodes, self.weights.arch, start + _bytes_of(state))
+            constants = Constants(graph.nodes, self.weights.arch, start + state_bytes(states))
             room = range(constants.end, start + most_bytes)
-            program = build(segments[0], constants, {}, room, {state.name: start})
+            program = build(segments[0], constants, {}, room, addresses)
         except CapacityError:
             return None
-        self.add_states([state])
+        self.add_states(states)
         self._resident_constants.append(constants)
         self._top = program.end
         return Routine(graph, segments, program)
@@ -106,11 +109,22 @@ class Workspace:
         """Do some runs. If the core restarts, upload the weights and do them all again."""
         return self._runner.with_weights(self.weights, work)
 
-    def run(self, routine: Routine, inputs: Mapping[str, Any], lossless: bool = False) -> Any:
-        """Return a routine's outputs. A `lossless` one saturates on purpose, and uncounted."""
+    def run(
+        self,
+        routine: Routine,
+        inputs: Mapping[str, Any],
+        lossless: bool = False,
+        checked: bool = False,
+    ) -> Any:
+        """Return a routine's outputs. A `lossless` one saturates on purpose, and uncounted.
+
+        The inputs of a `checked` one are the user's, and may be out of range.
+        """
         first, *later = routine.segments
         values = _on_host(first, inputs)
         self._run_program(routine.program, values, lossless)
+        if checked:
+            self.totals.range_check.add(values)
         for segment in later:
             values = _on_host(segment, values)
         return substitute(routine.graph.outputs, lambda ref: values[ref.name])
@@ -122,7 +136,7 @@ class Workspace:
         # Neighbours with the same initial code are filled as one state, by one copy.
         for initial, group in groupby(self._states, lambda state: state.args["initial"]):
             members = list(group)
-            name, codes = members[0].name, sum(map(_bytes_of, members)) // 2
+            name, codes = members[0].name, state_bytes(members) // 2
             cols = math.gcd(codes, _FILL_ROW)
             addresses[name] = self._addresses[name]
             values[f"{name}@row"] = np.full(cols, initial, np.int16)
@@ -140,12 +154,12 @@ class Workspace:
         counters = dict(self._runner.run(program, values))
         if lossless:
             counters[Counter.SATURATIONS] = 0
-        self._totals.add(program, counters)
+        self.totals.add(program, counters)
         self._last = program
 
 
-def _bytes_of(state: Node) -> int:
-    return aligned(2 * math.prod(state.args["shape"]))
+def state_bytes(states: Iterable[Node]) -> int:
+    return sum(aligned(2 * math.prod(state.args["shape"])) for state in states)
 
 
 def _segments_of(graph: Graph) -> list[Segment]:

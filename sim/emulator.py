@@ -168,8 +168,8 @@ class Emulator:
         return fixed.lookup(codes, self._table) if i.table else codes
 
     def _matmul(self, i: isa.Matmul, a: Codes, b: NDArray[Any] | None = None) -> Codes | None:
-        data, size = self._constants(i), stream.weight_bytes(i.source)
-        tiles = stream.tiles_bytes(self.arch, i.depth, size)
+        data = self._constants(i)
+        tiles = stream.tiles_bytes(self.arch, i.depth, i.source)
         records = 0 if i.hold else self.arch.cols * stream.RECORD_BYTES
         if i.uniform:
             record_data = data[tiles : tiles + records]
@@ -177,7 +177,7 @@ class Emulator:
         else:
             tile_data, record_data = np.hsplit(data.reshape(-1, (tiles + records) or 1), [tiles])
         if b is None:
-            weights = stream.unpack_tiles(self.arch, tile_data.reshape(-1, tiles), size)
+            weights = stream.unpack_tiles(self.arch, tile_data.reshape(-1, tiles), i.source)
             b = weights[: i.cols, : i.depth]
         total = fixed.product(a, b.T)
         if i.resume:

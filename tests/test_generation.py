@@ -13,8 +13,8 @@ from torch import nn
 
 import matloom
 from matloom.export.readers.text import Tokenizer
-from matloom.host.generate.decoder import candidates_of
 from matloom.host.generate.model import LanguageModel
+from matloom.host.generate.predictor import Demands, Predictor
 from matloom.host.generate.steps import Steps
 from matloom.host.schedule import lay_out
 from matloom.spec.arch import Arch
@@ -102,10 +102,10 @@ def test_cached_logits_equal_those_of_the_whole_graph(device, name):
     net = device.load(bundle(name))
     model = LanguageModel(net.bundle.graph)
     ids = np.random.default_rng(0).integers(50, size=35).tolist()
-    candidates = candidates_of(net, model, 5, len(ids))
+    candidates = Predictor(net, model, Demands(5, len(ids)), {})
     # These lengths cross from one program's positions to the next's.
     for length in range(30, 36):
-        tokens, logits = candidates(ids[:length])
+        [(tokens, logits)] = candidates([ids[:length]], {})
         # A call in between also writes over the cache, which must then be filled again.
         if length in (33, 35):
             whole = model.logits(net(**model.inputs(ids[:length], length)))
@@ -120,18 +120,20 @@ def test_the_reference_evaluator_gives_those_logits_from_its_states(name):
     ids = np.random.default_rng(0).integers(50, size=35).tolist()
     steps, states = Steps(model, lay_out(model.graph, Arch()), len(ids)), {}
 
-    def run(graph, length, count, states):
+    def run(length, count, states):
+        span, positions = steps.padded(length), np.arange(length - count, length)[None]
+        graph = steps.answering(span) if count == 1 else steps.filling(span, count)
         validate(graph)
-        return evaluate(graph, steps.inputs(ids[:length], count), states=states)[0]
+        return evaluate(graph, steps.inputs([ids[:length]], positions, span), states=states)[0]
 
-    run(steps.filling(20, 20), 20, 20, states)
-    run(steps.filling(30, 10), 30, 10, states)
+    run(20, 20, states)
+    run(30, 10, states)
     assert set(states) == {state.name for state in steps.states}
     for length in range(31, 36):
         outputs, _ = evaluate(model.graph, model.inputs(ids[:length], length))
         wanted = model.next_logits(outputs, length, length)
-        np.testing.assert_array_equal(run(steps.answering(length), length, 1, states), wanted)
-    assert not np.array_equal(run(steps.answering(35), 35, 1, states={}), wanted)
+        np.testing.assert_array_equal(run(length, 1, states), [wanted])
+    assert not np.array_equal(run(35, 1, states={}), [wanted])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
@@ -258,7 +260,7 @@ def test_the_command_streams_text(cli, device, tmp_path):
         ("peeking", ([1, 2],), "see later ones"),
         ("sees the last", ([1, 2],), "see later ones"),
         ("sees the next", ([1, 2],), "depends on later tokens"),
-        ("counts back", ([1, 2],), "how many there are"),
+        ("counts back", ([1],), "positions depend on its length"),
         ("channels first", ([1, 2],), "a row of logits for each position"),
         ("llama", ([1, 2], 10**9), "Ask for fewer tokens"),
         ("by hand", ([[1], [2, 3]],), "one sequence"),

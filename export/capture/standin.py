@@ -15,6 +15,7 @@ from .batches import Calibration
 from .outputs import structure, without
 from .quantized import dequantized
 from .replay import ORIGIN, Replay
+from .rotary import make_rotary_traceable
 
 #: A module's path, its class's name, and which call of it this is.
 ModuleCall = tuple[str, str, int]
@@ -40,6 +41,7 @@ def _plain(module: nn.Module) -> nn.Module:
     for name, child in module._modules.items():
         module._modules[name] = None if child is None else _plain(child)
     module.training = False
+    make_rotary_traceable(module)
     # A cache of keys and values would be one more output for the core to compute and send.
     if getattr(getattr(module, "config", None), "use_cache", False):
         module.config.use_cache = False

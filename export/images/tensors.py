@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from matloom.spec import fixed
 from matloom.spec.bundle import Bundle
 from matloom.spec.graph import Node
+from matloom.spec.packed import PackedWeights
 from matloom.support.errors import MatloomError
 
 from ..readers.arrays import as_array
@@ -62,6 +63,8 @@ def _integer_arguments(node: Node) -> Iterator[tuple[str, NDArray[np.integer]]]:
         for name, value in node.args.items():
             if name == "epsilon":
                 value = np.array([value], np.int64)
+            if isinstance(value, PackedWeights):
+                value = np.asarray(value)
             if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
                 yield name, value
 

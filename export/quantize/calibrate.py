@@ -46,24 +46,30 @@ class Range:
                 self.grid = min(self.grid, finest * (bits & -bits))
 
 
-class Moments:
-    """The statistics of a linear layer's input, for each channel.
+def typical_sizes(energies: Array) -> Array:
+    """Return weights that bring rows of much energy down to that of a typical one.
 
-    Large rows are weighed down to the size of a typical one. A language model's first token is
-    enormous, and would otherwise decide how every other token is rounded.
+    A language model's first token is enormous, and would otherwise decide how every other token
+    is rounded.
     """
+    typical = np.quantile(energies, 0.75) or energies.max() or 1.0
+    return np.asarray(typical / np.maximum(energies, typical))
+
+
+class Moments:
+    """The statistics of a linear layer's input, for each channel, with `typical_sizes`."""
 
     def __init__(self) -> None:
-        self.rows = 0
+        #: The rows that the statistics are of, and the values that the calibration had in all.
+        self.rows = self.values = 0
         self._weight = 1e-300
         self._sum = self._squares = np.zeros(1)
 
     def add(self, rows: Array) -> None:
+        self.values += rows.size
         rows = rows[:: -(-len(rows) // 2039)].astype(np.float64)  # a prime, to meet every position
         squares = rows**2
-        sizes = squares.sum(axis=1)
-        typical = np.quantile(sizes, 0.75) or sizes.max() or 1.0
-        weights = typical / np.maximum(sizes, typical)
+        weights = typical_sizes(squares.sum(axis=1))
         self.rows += len(rows)
         self._weight += float(weights.sum())
         self._sum = self._sum + weights @ rows

@@ -1,6 +1,5 @@
 """Writing each value of the real graph as nodes of the fixed-point graph."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,16 @@ import torch
 from matloom.spec import fixed
 from matloom.spec.fixed import CODE_MAX
 from matloom.spec.graph import FALLBACK, Node, Ref
+from matloom.spec.packed import PackedWeights
 from matloom.support.errors import MatloomError
 
 from ..real import views
 from ..real.evaluate import Dimensions
-from ..real.values import Array, Value, identity, transform
-from . import lookups, weights
+from ..real.values import Array, Value, transform
+from . import lookups
 from .calibrate import Statistics
+from .embeddings import packed_rows
+from .rounding import Rounding, fold
 from .scales import Scales
 from .sizes import Sizes
 
@@ -41,11 +43,10 @@ class Emitter:
         statistics: Statistics,
         scales: Scales,
         dimensions: Dimensions,
-        bits: Callable[[Value], int],
+        rounding: Rounding,
     ) -> None:
-        self._statistics, self._scales, self._bits = statistics, scales, bits
+        self._statistics, self._scales, self._rounding = statistics, scales, rounding
         self._sizes = Sizes(dimensions, self.node)
-        self._shared: dict[Any, tuple[Array, Array, float]] = {}
         self._module = ""
         self.nodes: list[Node] = []
         #: What stands for each value in the arguments of later nodes.
@@ -160,42 +161,24 @@ class Emitter:
             "normalize", x=value["x"], weights=squares, epsilon=stored, **_rescaling(factor)
         )
 
-    def _rounded_once(self, weight: Array, bits: int) -> tuple[Array, Array, float]:
-        """Return the codes of a weight that several operators share, and its coded row steps."""
-        if (key := (identity(weight), bits)) not in self._shared:
-            steps, unit = weights.coded_steps(weight, bits)
-            self._shared[key] = weights.round_rows(weight, steps * unit, bits), steps, unit
-        return self._shared[key]
-
     def _embedding(self, value: Value, scale: Array) -> Ref:
-        codes, steps, unit = self._rounded_once(value["table"], self._bits(value))
-        b, a = (
-            self.node("take", x=self.node("constant", codes=table), indices=value["ids"], axis=0)
-            for table in (steps[:, None], codes)
-        )
+        (codes, steps, unit, _), ids = self._rounding[value], value["ids"]
+
+        def rows_of(table: Array) -> Ref:
+            return self.node("take", x=self.node("constant", codes=table), indices=ids, axis=0)
+
+        b = rows_of(np.rint(steps / unit).astype(np.int16)[:, None])
+        if isinstance(codes, PackedWeights):
+            a = packed_rows(self.node, codes, ids, ids.shape)
+        else:
+            a = rows_of(codes)
         return self.node("mul", a=a, b=b, **_rescaling(unit * value["gain"] / scale))
 
     def _linear(self, value: Value, scale: Array) -> Ref:
-        x, weight, gain, bias = value["x"], value["weight"], value["gain"], value["bias"]
-        bits, rows = self._bits(value), len(weight)
-        if not gain.all():
-            weight, gain = weight * (gain != 0).reshape(-1, 1), np.where(gain == 0, 1.0, gain)
-        step = self._scales[x].min()
-        ratios = self._scales[x] / step
-        if ratios.size > 1:
-            weight = weight * ratios.astype(np.float32)
-        # The bias, in units of the weights times one code of the input.
-        offset = np.broadcast_to(bias / (step * gain), rows)
-        resolution = np.broadcast_to(scale / (step * np.abs(gain)), rows)
-        if self._scales.is_shared(value):
-            codes, coded, unit = self._rounded_once(weight, bits)
-            steps = coded * unit
-        else:
-            coarsest = np.where(offset == 0, np.inf, resolution / 16)
-            steps, exact = weights.row_steps(weight, bits, coarsest)
-            steps = np.maximum(steps, weights.power_above(np.abs(offset) / 2.0 ** (22 + bits)))
-            steps = weights.narrowed(weight, steps, exact, offset) if bits == 8 else steps
-            codes = weights.round_rows(weight, steps, bits)
+        x, bias = value["x"], value["bias"]
+        weight, unit, offset, resolution = fold(value, self._scales)
+        stored, steps, _, _ = self._rounding[value]
+        codes = np.asarray(stored)
         # Rounding the weights shifts each result by its error times the mean input. Take that back,
         # unless the layer has no bias: its zero for a row of padding may be about to be normalized.
         mean = (self._statistics.moments[x].mean / self._scales[x]).astype(np.float32)
@@ -213,9 +196,9 @@ class Emitter:
             "linear",
             counted=not value["exact"],
             x=x,
-            weight=codes,
+            weight=stored,
             bias=_vector(sums.astype(np.int64)),
-            **_rescaling(steps * step * gain / scale),
+            **_rescaling(steps * unit / scale),
         )
 
     def _too_wide(self, depth: int) -> MatloomError:

@@ -1,13 +1,15 @@
-"""Rounding weights to integers, with one step for each row."""
+"""The step of each row of weights: the real value of one of its integers."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from matloom.spec import packed
 from matloom.spec.fixed import CODE_MAX
 
 from ..real.values import Array
+from .grids import PACKED_TOP, grid_for
 
 #: The most that a row's codes may add up to, if any input is to leave its sum within 32 bits.
 _NARROW_TOTAL = 64_500
@@ -29,6 +31,8 @@ def row_steps(weight: Array, bits: int, coarsest: ArrayLike = 0.0) -> tuple[Arra
     top = (1 << (bits - 1)) - 1
     high, low = weight.max(axis=1).astype(np.float64), -weight.min(axis=1).astype(np.float64)
     peak = np.maximum(high, low)
+    if bits == packed.CODE_BITS:
+        return np.where(peak > 0, peak / PACKED_TOP, 1.0), np.zeros(len(weight), bool)
     steps = np.where(peak > 0, peak / top, 1.0)
     power = np.where(peak > 0, power_above(np.maximum(high / top, low / (top + 1))), 1.0)
     first = weight[:, :16] / power[:, None]
@@ -53,13 +57,10 @@ def narrowed(weight: Array, steps: Array, exact: Array, bias: Array) -> Array:
     return np.maximum(steps, needed) if affordable else steps
 
 
-def round_rows(weight: Array, steps: Array, bits: int) -> Array:
-    """Return int8 codes if they fit, and int16 codes otherwise."""
-    codes = np.empty(weight.shape, np.int8 if bits == 8 else np.int16)
-    rows = max(1, (1 << 20) // weight.shape[1])
-    for n in range(0, len(weight), rows):
-        codes[n : n + rows] = np.rint(weight[n : n + rows] / steps[n : n + rows, None])
-    return codes.astype(np.int8) if codes.min() >= -128 and codes.max() <= 127 else codes
+def in_steps(weight: Array, steps: Array, bits: int) -> Array:
+    """Return the weights in units of their rows' steps, as precisely as so many bits need."""
+    result = np.empty(weight.shape, np.float64 if bits == 16 else np.float32)
+    return np.asarray(np.divide(weight, steps[:, None], out=result, casting="same_kind"))
 
 
 def coded_steps(weight: Array, bits: int) -> tuple[Array, float]:
@@ -76,7 +77,9 @@ def noise(weights: Sequence[tuple[Array, int]], scale: Array, energy: Array) -> 
     for weight, bits in weights:
         folded = weight * (scale / scale.max())
         steps = row_steps(folded, bits)[0][:, None]
-        error = (np.rint(folded / steps) * steps - folded) * (scale.max() / scale)
+        wanted = folded / steps
+        rounded = grid_for(wanted, bits).nearest(wanted)
+        error = (rounded * steps - folded) * (scale.max() / scale)
         squares = weight.astype(np.float64) ** 2
         total = error**2 @ energy + squares @ (scale**2 / 12)
         signal = squares @ energy

@@ -8,7 +8,7 @@ from typing import Any
 from matloom.spec.nesting import flatten, refill
 from matloom.support.errors import MatloomError
 
-from . import arrays, csv_numbers, pickles, text_files
+from . import arrays, csv_numbers, pickles, sound, text_files
 from .arrays import Array
 from .limits import MAX_DEPTH, PathLike, check_count, check_file, listing
 from .text import Tokenizer
@@ -30,13 +30,17 @@ def read_data(
     *,
     columns: Sequence[str] | None = None,
     trust: bool = False,
+    metadata: Mapping[str, str] | None = None,
 ) -> Data:
     """Read a file by its suffix. Arrays of .npy and .safetensors files are mapped, read-only.
 
     `columns` are the names that a bundle has for the columns of a table, which may be none.
+    The model's `metadata` says how it hears sound.
     """
     path = Path(path)
     suffix = path.suffix.lower()
+    if sound.is_sound(path):
+        return sound.read_features(path, metadata or {})
     if suffix == ".npy":
         return arrays.read_npy(path)
     if suffix == ".npz":
@@ -50,7 +54,7 @@ def read_data(
         return _from_saved(pickles.read_pickle(path, trust), path)
     if suffix in _SPREADSHEETS:
         raise MatloomError(f"{path} is a workbook. Save its sheet as CSV.")
-    if tokenizer and _is_text(path):
+    if tokenizer and tokenizer.reads_text and _is_text(path):
         return tokenizer.encode(text_files.read_texts(path, tokenizer), str(path))
     if suffix in _TABLES:
         return csv_numbers.read_table(path, columns)
@@ -83,7 +87,8 @@ def read_input(path: PathLike, metadata: Mapping[str, str], *, trust: bool = Fal
         columns = [str(name) for name in json.loads(metadata.get(COLUMNS_KEY, "[]"))]
     except (TypeError, ValueError, RecursionError) as error:
         raise MatloomError("The bundle's column names are damaged. Export it again.") from error
-    return read_data(path, Tokenizer.from_metadata(metadata), columns=columns, trust=trust)
+    tokenizer = Tokenizer.from_metadata(metadata)
+    return read_data(path, tokenizer, columns=columns, trust=trust, metadata=metadata)
 
 
 def as_arguments(

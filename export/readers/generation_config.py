@@ -9,7 +9,8 @@ from matloom.spec.bundle import GENERATION_KEY
 _WITHOUT_EFFECT = (
     # Bookkeeping, and what transformers returns beside the text.
     "_", "transformers_version", "output_", "return_dict", "num_return_sequences",
-    # `generate` always has a prompt, and is always told the most tokens to add.
+    # A text starts with its prompt or `decoder_start`, and `generate` is told the most to add.
+    "forced_decoder_ids",
     "bos_token_id", "pad_token_id", "decoder_start_token_id", "max_length", "max_new_tokens",
     # Ways to compute the same tokens.
     "use_cache", "cache_", "max_cache_len", "compile_config", "disable_compile", "low_memory",
@@ -30,6 +31,8 @@ _OFF = {
     "top_p": 1,
     "typical_p": 1,
 }
+#: These change the text of a model that has them, though `GenerationConfig` does not list them.
+_OF_SPEECH_MODELS = ("return_timestamps",)
 #: Settings for which 0 is a value like any other.
 _COUNT_FROM_ZERO = ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "top_k")
 
@@ -40,7 +43,7 @@ def generation_metadata(config: Any) -> dict[str, str]:
     A setting that this file has never heard of is kept, so that generation refuses it by name.
     """
     # transformers ignores the entries of the file that its own class lacks.
-    understood = vars(type(config)())
+    understood = {*vars(type(config)()), *_OF_SPEECH_MODELS}
     settings = {
         name: value
         for name, value in config.to_dict().items()

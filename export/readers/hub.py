@@ -12,11 +12,13 @@ import torch
 
 from matloom.support.errors import MatloomError
 
+from .chat import ChatTemplate
 from .checkpoints import load_weights
 from .generation_config import generation_metadata
 from .hub_weights import check_weights
 from .limits import PathLike, reading
 from .sentence_models import SentenceModel
+from .sound import EXTRACTOR_KEY, SOUND_INPUTS
 from .text import Tokenizer
 
 #: transformers gives a huge `model_max_length` to mean that there is none.
@@ -55,12 +57,15 @@ def load_pretrained(
         sentences = None if head else _sentence_model(transformers, name, trust)
         if sentences:
             model, report = sentences.transformer, _report(name, sentences, trust)
-            tokenizer = _tokenizer(sentences.text_tokenizer, model)
+            tokenizer, metadata = _tokenizer(sentences.text_tokenizer, model), {}
         else:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
             model_class = getattr(transformers, head or _head(transformers, config))
             model, report = _load(model_class, name, trust)
-            tokenizer = _tokenizer(_auto_tokenizer(transformers, name, model, trust), model)
+            own = _auto_tokenizer(transformers, name, model, trust)
+            tokenizer = _tokenizer(own, model)
+            metadata = _chat(own) if tokenizer and model.can_generate() else {}
+            metadata |= _sound(transformers, name, model, trust)
         # A cache of keys and values is not a tensor, and a single forward pass has no use for one.
         model.config.use_cache = False
         if weights is None or report["mismatched_keys"]:
@@ -69,7 +74,7 @@ def load_pretrained(
             load_weights(model, weights, trust=trust)
         if sentences:
             tokenizer = sentences.complete(tokenizer)
-        return model, tokenizer, _generation(transformers, name, model)
+        return model, tokenizer, metadata | _generation(transformers, name, model)
 
 
 def _load(model_class: Any, name: str, trust: bool, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -131,6 +136,22 @@ def _generation(transformers: Any, name: str, model: Any) -> dict[str, str]:
     return generation_metadata(config)
 
 
+def _chat(tokenizer: Any) -> dict[str, str]:
+    templates = tokenizer.chat_template
+    source = templates.get("default") if isinstance(templates, dict) else templates
+    return ChatTemplate(source, tokenizer.special_tokens_map).to_metadata() if source else {}
+
+
+def _sound(transformers: Any, name: str, model: Any, trust: bool) -> dict[str, str]:
+    if model.main_input_name not in SOUND_INPUTS:
+        return {}
+    try:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=trust)
+    except (OSError, ValueError):
+        return {}  # The model still takes arrays, and giving it sound is an error that says so.
+    return {EXTRACTOR_KEY: extractor.to_json_string()}
+
+
 def _file(transformers: Any, name: str, file: str) -> Path | None:
     """Return the path of one of the model's files, if it has that file."""
     try:
@@ -159,7 +180,7 @@ def _head(transformers: Any, config: Any) -> str:
 
 
 def _auto_tokenizer(transformers: Any, name: str, model: Any, trust: bool) -> Any:
-    if model.main_input_name != "input_ids":
+    if model.main_input_name != "input_ids" and not model.can_generate():
         return None
     try:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
@@ -177,6 +198,9 @@ def _tokenizer(tokenizer: Any, model: Any) -> Tokenizer | None:
     taken = inspect.signature(model.forward).parameters
     pads = (tokenizer.pad_token_id, getattr(model.config, "pad_token_id", None))
     positions = getattr(model.config, "max_position_embeddings", None) or _NO_LIMIT
+    rotary = getattr(model.config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "dynamic":  # Its factors stretch to hold a longer text.
+        positions = int(positions * rotary["factor"])
     limit = min(int(tokenizer.model_max_length), positions)
     return Tokenizer(
         tokenizer.backend_tokenizer.to_str(),

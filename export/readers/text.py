@@ -2,8 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -71,11 +72,16 @@ class Tokenizer:
             raise _damaged(error) from error
 
     @property
+    def reads_text(self) -> bool:
+        """Whether the model takes text. A speech model only writes it."""
+        return "input_ids" in self.inputs
+
+    @property
     def takes_pairs(self) -> bool:
         """Whether the model is known to take pairs, or else its tokenizer marks two texts apart."""
         if self.pairs is not None:
             return self.pairs
-        marks = self._backend().num_special_tokens_to_add(is_pair=True)
+        marks = self._backend.num_special_tokens_to_add(is_pair=True)
         return "token_type_ids" in self.inputs or marks >= _MARKS_OF_A_PAIR
 
     def encode(self, samples: Mapping[str, Sample], source: str) -> dict[str, NDArray[np.int64]]:
@@ -102,9 +108,11 @@ class Tokenizer:
             )
         return self.pad(rows)
 
-    def rows(self, samples: Sequence[Sample], cut: bool = True) -> list[NDArray[np.int32]]:
+    def rows(
+        self, samples: Sequence[Sample], cut: bool = True, marks: bool = True
+    ) -> list[NDArray[np.int32]]:
         """Return the ids, token types and mask of each sample, as three rows."""
-        backend = self._backend()
+        backend = self._new_backend()
         if cut and self.max_length:
             backend.enable_truncation(self.max_length, direction=self.cut_side)
         texts = [
@@ -114,7 +122,9 @@ class Tokenizer:
         return [
             np.array([encoding.ids, encoding.type_ids, encoding.attention_mask], np.int32)
             for start in range(0, len(texts), _LINES_AT_ONCE)
-            for encoding in backend.encode_batch(texts[start : start + _LINES_AT_ONCE])
+            for encoding in backend.encode_batch(
+                texts[start : start + _LINES_AT_ONCE], add_special_tokens=marks
+            )
         ]
 
     def pad(self, rows: Sequence[NDArray[np.int32]]) -> dict[str, NDArray[np.int64]]:
@@ -126,16 +136,21 @@ class Tokenizer:
         named = zip(("input_ids", "token_type_ids", "attention_mask"), padded, strict=True)
         return {name: array for name, array in named if name in self.inputs}
 
-    def ids(self, text: str) -> list[int]:
-        return list(self._backend().encode(text.encode(errors="replace").decode()).ids)
+    def ids(self, text: str, marks: bool = True) -> list[int]:
+        """`marks` adds the special tokens around a text, which a chat template writes itself."""
+        text = text.encode(errors="replace").decode()
+        return list(self._backend.encode(text, add_special_tokens=marks).ids)
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids))
 
     def special_ids(self) -> set[int]:
-        added = self._backend().get_added_tokens_decoder()
+        added = self._backend.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.special}
 
-    def stream(self, prompt: Iterable[int], tokens: Iterable[int]) -> Iterator[str]:
-        """Yield the text of `tokens` as they come. A character may take several tokens."""
-        backend = self._backend()
+    def stream(self, prompt: Iterable[int]) -> Callable[[int], str | None]:
+        """Return a function that gives each next token's text. A character may take several."""
+        backend = self._backend
         from tokenizers.decoders import DecodeStream
 
         decoder = DecodeStream(skip_special_tokens=True)
@@ -150,9 +165,13 @@ class Tokenizer:
 
         for token in prompt:
             step(token)
-        return filter(None, map(step, tokens))
+        return step
 
+    @cached_property
     def _backend(self) -> Any:
+        return self._new_backend()
+
+    def _new_backend(self) -> Any:
         try:
             import tokenizers
         except ImportError as error:

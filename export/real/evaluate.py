@@ -1,6 +1,6 @@
 """The real graph evaluated in floating point, for calibration and for checking it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,11 +94,20 @@ def evaluate(
     observe: Callable[[Value, Any], None] | None = None,
 ) -> Any:
     """Return the nested `roots` with an array in place of each value."""
+    values, results = order(roots), dict.fromkeys(values_in(roots))
+    for value, array in zip(values, one_by_one(values, inputs, dimensions), strict=True):
+        if observe:
+            with np.errstate(all="ignore"):
+                observe(value, array)
+        if value in results:
+            results[value] = array
+    return substitute(roots, results)
+
+
+def one_by_one(values: Sequence[Value], inputs: Inputs, dimensions: Dimensions) -> Iterator[Any]:
+    """Yield the array of each value. They come in `order`, and are kept only while needed."""
     sizes = sizes_of(inputs, dimensions)
-    values = order(roots)
     last_use = {operand: value for value in values for operand in value.operands}
-    for root in values_in(roots):
-        last_use.pop(root, None)
     known: dict[Any, Any] = {}
     result: Any
 
@@ -114,10 +123,10 @@ def evaluate(
                 result = np.asarray(inputs[args["name"]], DTYPES[value.kind])
             else:
                 result = (_OPS.get(value.op) or HOST_OPS[value.op])(**args)
-            known[value] = result if value.on_host else np.asarray(result, np.float32)
-            if observe:
-                observe(value, known[value])
+            result = result if value.on_host else np.asarray(result, np.float32)
+        if value in last_use:
+            known[value] = result
         for operand in value.operands:
-            if last_use.get(operand) == value:
+            if last_use[operand] == value:
                 known.pop(operand, None)
-    return substitute(roots, known)
+        yield result

@@ -1,127 +1,143 @@
-"""Finding the best next tokens of a text, on top of the driver: with a cache, or without."""
+"""Finding the best next tokens of some texts, with their keys and values kept on the core."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from matloom.spec.arch import describe
+from matloom.spec.signature import Arrays
 from matloom.spec.stream import ceil_div
 from matloom.support.errors import CapacityError
 
-from ..driver import Net, Session
-from ..workspace import Routine, Workspace
-from .model import LanguageModel
-from .sampling import Candidates, Choices
+from ..workspace import Routine, Workspace, state_bytes
+from .sampling import Choices
 from .shortlist import Shortlist, best
-from .steps import Steps
-
-
-def candidates_of(net: Net, model: LanguageModel, count: int, capacity: int | None) -> Candidates:
-    """Return a source of the `count` best next tokens.
-
-    `capacity` is the most positions to cache, or None to compute the whole text each time.
-    """
-    session = Session(net)
-
-    def from_whole_text(ids: Sequence[int]) -> Choices:
-        length = max(len(ids), model.shortest)
-        outputs = session.call(model.inputs(ids, length))
-        logits = model.next_logits(outputs, len(ids), length)
-        tokens = best(logits, count)
-        return tokens, logits[tokens]
-
-    source: Candidates = from_whole_text
-    if capacity is not None:
-        source = Decoder(session.workspace(), model, capacity, count).best
-
-    def candidates(ids: Sequence[int]) -> Choices:
-        with session.turn():
-            return source(ids)
-
-    return candidates
+from .steps import Steps, Texts
 
 
 class Decoder:
-    """Gives the `count` best next tokens of a text that grows to at most `capacity`.
+    """Gives the `count` best next tokens of a text in each slot of its `steps`.
 
-    `Steps` makes the graphs and the workspace runs them. This class decides which to run.
+    `Steps` makes the graphs and the workspace runs them. This class decides which to run: of each
+    text, only the positions after those that it shares with the slot's last text.
     """
 
-    def __init__(
-        self, workspace: Workspace, model: LanguageModel, capacity: int, count: int
-    ) -> None:
-        self._workspace, self._count = workspace, count
-        self._steps = Steps(model, workspace.weights, capacity)
-        self._add_caches(capacity)
-        self._shortlist = Shortlist(self._steps.vocabulary, count)
+    def __init__(self, workspace: Workspace, steps: Steps, count: int) -> None:
+        self.workspace, self.steps, self.count = workspace, steps, count
+        self._add_caches()
+        self._shortlist = Shortlist(steps.vocabulary, count, steps.slots)
         #: The routine that selects the best logits, or None if all of them cross the link.
         self._selection = self._add_selection()
-        #: By padded length. Only the latest is kept, since a text only grows.
+        #: By span. Only the latest is kept, since texts mostly grow.
         self._answering: dict[int, Routine] = {}
-        #: The tokens whose keys and values the states hold.
-        self._known: list[int] = []
+        self._encoding: Routine | None = None
+        #: What the states hold: for each slot its tokens, which were computed at this span, after
+        #: these inputs of the encoder.
+        self._known: list[list[int]] = []
+        self._span = 0
+        self._source: Arrays = {}
 
-    def _add_caches(self, capacity: int) -> None:
-        workspace = self._workspace
-        free = workspace.room
-        workspace.add_states(self._steps.states)
-        if not workspace.room:
+    def _add_caches(self) -> None:
+        workspace, states = self.workspace, self.steps.states
+        if (needed := state_bytes(states)) >= len(workspace.room):
             raise CapacityError(
-                f"The keys and values of {capacity:,} tokens need "
-                f"{workspace.room.start - free.start:,} bytes, and beside the weights "
-                f"{describe(workspace.weights.arch)} has {len(free):,}. Ask for fewer tokens, or "
-                "use a core with more memory."
+                f"The keys and values of {self.steps.capacity:,} tokens need {needed:,} bytes, and "
+                f"beside the weights {describe(workspace.weights.arch)} has "
+                f"{len(workspace.room):,}. Ask for fewer tokens, or use a core with more memory."
             )
+        workspace.add_states(states)
 
     def _add_selection(self) -> Routine | None:
         """Select the best logits on the core, if it can and that leaves the model half the room."""
-        scale = self._steps.scale
+        scale = self.steps.scale
         # Codes are in the logits' order only where they share a positive scale.
         if not self._shortlist.worthwhile or np.ptp(scale) or scale[0] <= 0:
             return None
-        half = len(self._workspace.room) // 2
-        return self._workspace.add_resident(self._shortlist.selection(), most_bytes=half)
+        half = len(self.workspace.room) // 2
+        return self.workspace.add_resident(self._shortlist.selection(), most_bytes=half)
 
-    def best(self, ids: Sequence[int]) -> Choices:
-        """Return the best tokens to follow `ids`, best first, and their logits."""
-        return self._workspace.surviving_restarts(lambda: self._best(ids))
+    def best(self, texts: Texts, source: Arrays, every: bool = False) -> list[Choices]:
+        """Return the best tokens to follow each text, best first, or else `every` token."""
+        steps = self.steps
 
-    def _best(self, ids: Sequence[int]) -> Choices:
-        workspace = self._workspace
+        def run(texts: Texts, span: int) -> list[Choices]:
+            full = [*texts, *[texts[-1]] * (steps.slots - len(texts))]
+            found = self.workspace.surviving_restarts(lambda: self._best(full, span, source, every))
+            return found[: len(texts)]
+
+        span = steps.span(max(map(len, texts)))
+        if all(steps.agree(len(text), span) for text in texts):
+            return run(texts, span)
+        # The model's positions depend on a text's length, so these texts cannot share a run.
+        return [run([text], steps.span(len(text)))[0] for text in texts]
+
+    def _best(self, texts: Texts, span: int, source: Arrays, every: bool) -> list[Choices]:
+        workspace, steps = self.workspace, self.steps
         # If a run fails from here on, nothing is known.
         known, self._known = self._known, []
-        if not known or not workspace.is_intact or ids[:-1] != known:
+        if not known or not workspace.is_intact:
             workspace.reset()
-            self._fill_caches(ids[:-1])
-        logits = workspace.run(self._answering_routine(ids), self._steps.inputs(ids, 1))
-        self._known = list(ids)
-        if self._selection:
-            # Its saturations are its comparisons.
-            tokens, codes = self._shortlist.read(workspace.run(self._selection, {}, lossless=True))
-            logits = (codes * self._steps.scale[0]).astype(np.float32)
-        else:
-            tokens = np.arange(len(logits))
-        order = best(logits, self._count)
-        return tokens[order], logits[order]
+            known = []
+        if source and not (known and source is self._source):
+            self._encode(source)
+            known = []
+        if not known or not steps.agree(self._span, span):
+            known = [[] for _ in texts]
+        self._span, self._source = span, source
 
-    def _fill_caches(self, ids: Sequence[int]) -> None:
-        """Compute all positions of `ids`, as many at once as the memory has room for."""
-        workspace = self._workspace
-        done, most = 0, len(ids)
-        while count := min(most, len(ids) - done):
-            graph = self._steps.filling(done + count, count)
-            inputs = self._steps.inputs(ids[: done + count], count)
+        last = np.array([[len(text) - 1] for text in texts])
+        shared = np.array([[_shared(*pair)] for pair in zip(known, texts, strict=True)])
+        self._fill_caches(texts, np.minimum(shared, last), last)
+        inputs = steps.inputs(texts, last, span, source)
+        if span not in self._answering:
+            graph = steps.answering(span, self._shortlist if self._selection else None)
+            self._answering = {span: workspace.prepare(graph, inputs)}
+        logits = workspace.run(self._answering[span], inputs)
+        self._known = [list(text) for text in texts]
+        return self._choices(logits, every)
+
+    def _encode(self, source: Arrays) -> None:
+        steps = self.steps
+        positions = np.zeros((steps.slots, 1), np.intp)
+        inputs = steps.inputs([[]] * steps.slots, positions, steps.padded(1), source)
+        self._encoding = self._encoding or self.workspace.prepare(steps.encoding(), inputs)
+        self.workspace.run(self._encoding, inputs, checked=True)
+
+    def _fill_caches(self, texts: Texts, done: NDArray[np.intp], last: NDArray[np.intp]) -> None:
+        """Compute the positions before the last, as many at once as the memory has room for."""
+        workspace, most = self.workspace, self._span
+        while (count := min(most, int(np.max(last - done)))) > 0:
+            # A text that has fewer left repeats its last position, which does no harm.
+            positions = np.minimum(done + np.arange(count), last)
+            inputs = self.steps.inputs(texts, positions, self._span, self._source)
+            graph = self.steps.filling(self._span, count)
             # A single position must fit.
             prepare = workspace.prepare_if_room if count > 1 else workspace.prepare
             if routine := prepare(graph, inputs):
                 workspace.run(routine, inputs)
-                done += count
+                done = done + count
             else:
                 most = ceil_div(count, 2)
 
-    def _answering_routine(self, ids: Sequence[int]) -> Routine:
-        length = self._steps.padded(len(ids))
-        if length not in self._answering:
-            graph = self._steps.answering(len(ids), self._shortlist if self._selection else None)
-            self._answering = {length: self._workspace.prepare(graph, self._steps.inputs(ids, 1))}
-        return self._answering[length]
+    def _choices(self, logits: NDArray[np.float32], every: bool) -> list[Choices]:
+        workspace, shortlist = self.workspace, self._shortlist
+        scale, tokens = self.steps.scale[0], np.arange(self.steps.vocabulary)
+        if self._selection is None:
+            found = [(tokens, row) for row in logits]
+        elif every:
+            rows = workspace.run(workspace.prepare(shortlist.everything(), {}), {})
+            found = [(tokens, (row[: len(tokens)] * scale).astype(np.float32)) for row in rows]
+        else:
+            # Its saturations are its comparisons.
+            chosen = map(shortlist.read, workspace.run(self._selection, {}, lossless=True))
+            found = [(some, (codes * scale).astype(np.float32)) for some, codes in chosen]
+        orders = (best(row, len(row) if every else self.count) for _, row in found)
+        return [(some[at], row[at]) for (some, row), at in zip(found, orders, strict=True)]
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    """Return how many tokens two texts start with alike."""
+    pairs = zip(one, other, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -2,27 +2,40 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from matloom.spec import operators
-from matloom.spec.graph import Graph, Ref
-from matloom.spec.signature import Arrays, bind, example_inputs
+from matloom.spec.graph import Graph, Input, Ref
+from matloom.spec.prepare import DTYPES
+from matloom.spec.signature import Arrays, bind, example_shapes
 from matloom.support.errors import MatloomError
+
+#: In an encoder-decoder model, the names of the decoder's inputs start so.
+DECODER = "decoder_"
+_MADE_FROM_IDS = ("attention_mask", "token_type_ids", "position_ids")
 
 
 class LanguageModel:
+    """Knows which input is the text, and how to fill the others that follow from it."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        integers = [spec for spec in graph.inputs if spec.kind == "int"]
-        named = [spec for spec in integers if spec.name == "input_ids"]
-        self._ids = next(iter(named or integers), None) or self._refuse("takes no token ids")
+        has_encoder = any(spec.name == f"{DECODER}input_ids" for spec in graph.inputs)
+        self._prefix = DECODER if has_encoder else ""
+        own = [spec for spec in graph.inputs if spec.name.startswith(self._prefix)]
+        #: The encoder's inputs, if there is one.
+        self.source = [spec for spec in graph.inputs if spec not in own]
+        integers = [spec for spec in own if spec.kind == "int"]
+        named = [spec for spec in integers if spec.name == f"{self._prefix}input_ids"]
+        self.ids = next(iter(named or integers), None) or self._refuse("takes no token ids")
         free = [
             size
-            for axis, size in enumerate(self._ids.shape)
-            if isinstance(size, str) and axis != self._ids.batch_axis
+            for axis, size in enumerate(self.ids.shape)
+            if isinstance(size, str) and axis != self.ids.batch_axis
         ]
         if not free:
             self._refuse("takes ids of only one length")
@@ -30,18 +43,14 @@ class LanguageModel:
         self._spare = set(free) - {free[-1]}
         #: The fewest and the most tokens that the model takes.
         self.shortest, self.longest = graph.limits.get(free[-1], (1, None))
-        for spec in graph.inputs:
-            if spec is not self._ids and spec.name not in (
-                "attention_mask",
-                "token_type_ids",
-                "position_ids",
-            ):
+        for spec in own:
+            if spec is not self.ids and spec.name.removeprefix(self._prefix) not in _MADE_FROM_IDS:
                 self._refuse(f"also takes {spec.name}")
         self.output = self.logits(graph.outputs)
         if not isinstance(self.output, Ref):
             self._refuse("does not return logits first")
 
-    @property
+    @cached_property
     def ends_in_softmax(self) -> bool:
         nodes = {node.name: node for node in self.graph.nodes}
         node = nodes.get(self.output.name)
@@ -66,18 +75,24 @@ class LanguageModel:
             "with token ids alone, of any length."
         )
 
-    def inputs(self, ids: Sequence[int], length: int) -> Arrays:
-        """Return the inputs for one sequence, padded to `length`."""
-        arrays: dict[str, Any] = example_inputs(self.graph, 1, length)
-        for spec in self.graph.inputs:
-            one = (slice(1 if size in self._spare else None) for size in spec.shape)
-            arrays[spec.name] = arrays[spec.name][tuple(one)]
-        arrays[self._ids.name].flat[: len(ids)] = ids
-        if "attention_mask" in arrays:
-            arrays["attention_mask"].fill(1)
-        if "position_ids" in arrays:
-            arrays["position_ids"].flat = np.arange(length)
-        return bind(self.graph, [arrays], {})
+    def inputs(self, ids: Sequence[int], length: int, source: Arrays | None = None) -> Arrays:
+        """Return the inputs for one sequence, padded to `length`, with the encoder's `source`."""
+        arrays = {spec.name: self._zeros(spec, length) for spec in self.graph.inputs}
+        arrays[self.ids.name] = self.padded_ids(ids, length)
+        if (name := f"{self._prefix}attention_mask") in arrays:
+            arrays[name].fill(1)
+        if (name := f"{self._prefix}position_ids") in arrays:
+            arrays[name].flat = np.arange(length)
+        return bind(self.graph, [arrays | (source or {})], {})
+
+    def padded_ids(self, ids: Sequence[int], length: int) -> NDArray[Any]:
+        padded = self._zeros(self.ids, length)
+        padded.flat[: len(ids)] = ids
+        return padded
+
+    def _zeros(self, spec: Input, length: int) -> NDArray[Any]:
+        sizes = zip(spec.shape, example_shapes(self.graph, 1, length)[spec.name], strict=True)
+        return np.zeros([1 if name in self._spare else n for name, n in sizes], DTYPES[spec.kind])
 
     def check_logits(self, shape: tuple[int, ...], length: int) -> None:
         """Refuse all but a row of logits for each of `length` positions, or for the last alone."""

@@ -1,6 +1,6 @@
-"""Choosing tokens, one after another."""
+"""Choosing a text's tokens, one after another."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,42 +9,41 @@ from .settings import Settings
 
 #: Tokens, best first, and their logits.
 Choices = tuple[NDArray[np.intp], NDArray[np.float32]]
-#: Returns the best tokens to follow a sequence.
-Candidates = Callable[[Sequence[int]], Choices]
+
+#: Why a text stopped: a token ended it, or it has as many tokens as were allowed.
+ENDED, LENGTH = "end", "length"
 
 
-def as_logits(candidates: Candidates) -> Candidates:
-    """Adapt a model that gives probabilities."""
+class Continuation:
+    """A text that grows by up to `most` tokens."""
 
-    def logarithms(ids: Sequence[int]) -> Choices:
-        tokens, probabilities = candidates(ids)
-        return tokens, np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
+    def __init__(self, ids: Sequence[int], most: int, settings: Settings, seed: int | None) -> None:
+        self.ids = list(ids)
+        #: How many of the ids were generated. One that ends the text is the last.
+        self.new = 0
+        self.stop_reason: str | None = None if most else LENGTH
+        self._most, self._settings = most, settings
+        self._generator = np.random.default_rng(seed)
 
-    return logarithms
-
-
-def sample(
-    candidates: Candidates,
-    prompt: Sequence[int],
-    count: int,
-    settings: Settings,
-    seed: int | None,
-) -> Iterator[int]:
-    """Yield up to `count` tokens. One that ends the text is the last."""
-    ids, generator = list(prompt), np.random.default_rng(seed)
-    for new in range(count):
-        tokens, logits = candidates(ids)
-        scores = settings.adjust(tokens, logits, ids, new, is_last=new == count - 1)
+    def extend(self, choices: Choices) -> int:
+        """Choose the next token among the model's best, and return it."""
+        settings, (tokens, logits) = self._settings, choices
+        is_last = self.new == self._most - 1
+        scores = settings.adjust(tokens, logits, self.ids, self.new, is_last)
         # Best first. Of equal scores, the earliest in the vocabulary wins.
         order = np.lexsort((tokens, -scores))[: settings.top_k]
         choice = 0
         if settings.do_sample:
             probabilities = _probabilities(scores[order], settings)
-            choice = int(generator.choice(len(order), p=probabilities))
-        ids.append(int(tokens[order[choice]]))
-        yield ids[-1]
-        if ids[-1] in settings.eos_token_id:
-            return
+            choice = int(self._generator.choice(len(order), p=probabilities))
+        token = int(tokens[order[choice]])
+        self.ids.append(token)
+        self.new += 1
+        if token in settings.eos_token_id:
+            self.stop_reason = ENDED
+        elif is_last:
+            self.stop_reason = LENGTH
+        return token
 
 
 def _probabilities(scores: NDArray[np.float32], settings: Settings) -> NDArray[np.float64]:

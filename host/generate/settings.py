@@ -27,6 +27,7 @@ def _tokens(stored: Any) -> Tokens:
 
 #: How each setting that is applied is read from JSON.
 _READERS: dict[str, Any] = {
+    "decoder_start": lambda places: tuple(map(_tokens, places)),
     "eos_token_id": _tokens,
     "min_length": int,
     "min_new_tokens": int,
@@ -69,6 +70,9 @@ class Settings:
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+    #: Not of transformers: for each position that a decoder's text starts with, its token, or
+    #: several of which the model picks one, as a speech model picks the language.
+    decoder_start: tuple[Tokens, ...] = ()
     #: The names of the model's other settings, which would change its text.
     unapplied: tuple[str, ...] = ()
 

@@ -30,9 +30,9 @@ def best(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
 
 
 class Shortlist:
-    """Keeps `count` of the logits that wait in a state, where another graph has left them."""
+    """Keeps `count` of each text's logits. They wait in states, where another graph left them."""
 
-    def __init__(self, vocabulary: int, count: int) -> None:
+    def __init__(self, vocabulary: int, count: int, texts: int = 1) -> None:
         self._vocabulary, self._count = vocabulary, count
         split = next((n for n in (16, 8, 4) if n * count <= _MOST_GROUPS), 2)
         #: The width of each round's groups.
@@ -42,7 +42,8 @@ class Shortlist:
         self.size = ceil_div(vocabulary, self._widths[0]) * self._widths[0]
         self._groups = split * count
         # The padding after the vocabulary must never win.
-        self._state = Node("@logits", "state", {"shape": (self.size,), "initial": CODE_MIN})
+        padded = {"shape": (self.size,), "initial": CODE_MIN}
+        self._states = [Node(f"@logits{text}", "state", padded) for text in range(texts)]
 
     @property
     def worthwhile(self) -> bool:
@@ -50,19 +51,38 @@ class Shortlist:
         return self._groups <= _MOST_GROUPS and 4 * answer < self._vocabulary
 
     def keep(self, logits: Ref) -> list[Node]:
-        """Return nodes that leave `logits` where `selection` finds them."""
-        add = _Nodes(self._state)
-        row = add("reshape", x=logits, shape=[self._vocabulary])
-        add("put", state=Ref(self._state.name), x=row, rows=self._vocabulary)
+        """Return nodes that leave a row of `logits` for each text where `selection` finds it."""
+        add = _Nodes(self._states)
+        for text, state in enumerate(self._states):
+            row = add("slice", x=logits, axis=0, start=text, stop=text + 1)
+            row = add("reshape", x=row, shape=[self._vocabulary])
+            add("put", state=Ref(state.name), x=row, rows=self._vocabulary)
         return add.nodes
 
+    def everything(self) -> Graph:
+        """Return a graph whose output has all the codes of each text, and their padding."""
+        add = _Nodes(self._states)
+        rows = add("concat", parts=[add.row(Ref(state.name)) for state in self._states], axis=0)
+        answer = add("dequantize", x=rows, scale=np.ones(1))
+        return Graph((), tuple(add.nodes), answer)
+
     def selection(self) -> Graph:
-        """Return a graph whose output has each round's chosen groups, and then the logits left."""
-        add, count = _Nodes(self._state), self._count
+        """Return a graph whose output has, for each text, what `read` takes."""
+        add = _Nodes(self._states)
         numbers = add("constant", codes=np.arange(self._groups, dtype=np.int16))
         odd = add("constant", codes=np.arange(1, 2 * self._groups, 2, dtype=np.int16))
         earlier = add("add", a=add.column(numbers), b=odd, gain_a=4, gain_b=-2, **_SIGN)
-        rest, size, chosen = Ref(self._state.name), self.size, []
+        rows = [
+            row for s in self._states for row in self._rounds(add, Ref(s.name), numbers, earlier)
+        ]
+        codes = add("concat", parts=rows, axis=0)
+        codes = add("reshape", x=codes, shape=[len(self._states), -1, self._count])
+        answer = add("dequantize", x=codes, scale=np.ones(1))
+        return Graph((), tuple(add.nodes), answer)
+
+    def _rounds(self, add: "_Nodes", rest: Ref, numbers: Ref, earlier: Ref) -> list[Ref]:
+        """Return a row of each round's chosen groups, and then one of the logits that are left."""
+        count, size, chosen = self._count, self.size, []
         for width in self._widths:
             groups = size // width
             rest = add("reshape", x=rest, shape=[groups, width])
@@ -72,10 +92,7 @@ class Shortlist:
                 add("matmul", a=picks, b=add.column(add.first(numbers, groups)), **_EXACT)
             )
             rest, size = add("matmul", a=picks, b=rest, **_EXACT), count * width
-        parts = [add("reshape", x=part, shape=[1, count]) for part in (*chosen, rest)]
-        codes = add("concat", parts=parts, axis=0)
-        answer = add("dequantize", x=codes, scale=np.ones(1))
-        return Graph((), tuple(add.nodes), answer)
+        return [add("reshape", x=part, shape=[1, count]) for part in (*chosen, rest)]
 
     def read(self, answer: NDArray[np.float32]) -> tuple[NDArray[np.intp], Codes]:
         """Return the tokens that `selection` chose, and their logits."""
@@ -91,8 +108,8 @@ class _Nodes:
 
     _CHANNEL_PARAMETERS = ("bias", "gain_a", "gain_b", "multiplier", "shift")
 
-    def __init__(self, first: Node) -> None:
-        self.nodes = [first]
+    def __init__(self, first: list[Node]) -> None:
+        self.nodes = list(first)
 
     def __call__(self, op: str, **args: Any) -> Ref:
         args |= {key: np.array([args[key]]) for key in self._CHANNEL_PARAMETERS if key in args}

@@ -1,10 +1,12 @@
-"""The graphs that take a text on by some positions, with its keys and values as their state."""
+"""The graphs that take texts on by some positions, with their keys and values as the state."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from matloom.spec.evaluate import apply
 from matloom.spec.graph import Graph, Input, Node, Ref
@@ -15,23 +17,33 @@ from matloom.support.errors import MatloomError
 from ..schedule.constants import Constants
 from ..schedule.lower import shapes
 from ..schedule.segments import split
-from .incremental import POSITIONS, TracedSegment
+from .attention import ROWS, Step
+from .incremental import POSITIONS, Rewrite, encoder_state, encoding, in_slot, needed_for
 from .model import LanguageModel
 from .shortlist import Shortlist
+from .trace import TracedSegment
 
 #: A graph attends over a multiple of this many positions, and so serves that many tokens.
 BUCKET = 32
 
+Texts = Sequence[Sequence[int]]
+
 
 class Steps:
-    """Makes graphs for one text of at most `capacity` tokens. It runs none of them.
+    """Makes graphs for `slots` texts, each of at most `capacity` tokens. It runs none of them.
 
-    They are ordinary graphs, which `spec.evaluate` can run as well as the core.
+    They are ordinary graphs, which `spec.evaluate` can run as well as the core. A graph's *span*
+    is the number of positions that it attends over.
     """
 
-    def __init__(self, model: LanguageModel, weights: Constants, capacity: int) -> None:
-        """`weights` lets the scheduler find each value's shape without computing it."""
-        self._model, self._weights = model, weights
+    def __init__(
+        self, model: LanguageModel, weights: Constants, capacity: int, source: Arrays | None = None
+    ) -> None:
+        """`weights` lets the scheduler find each value's shape without computing it.
+
+        `source` has the encoder's inputs, if there is one. Others of their shapes will do later.
+        """
+        self._model, self._weights, self._source = model, weights, source or {}
         self._segment, *rest = split(model.graph)
         last = {node.name: node for segment in rest for node in segment.host}.get(model.output.name)
         if len(rest) != 1 or last is None or last.op != "dequantize":
@@ -42,70 +54,117 @@ class Steps:
         self._logits = last.args["x"].name
         #: The real value of one code of the logits: one number, or one for each token.
         self.scale = last.args["scale"].ravel()
-        self._traces: dict[int, TracedSegment] = {}
-        length = self.padded(1)
-        trace = self._trace(length)
-        model.check_logits(trace.shapes[self._logits], length)
-        self.vocabulary = trace.shapes[self._logits][-1]
-        rows = self.padded(capacity)
-        self._states = {cache: cache.state(rows) for cache in trace.caches(self._logits)}
+        # Only one is kept: each holds masks, which grow with the square of the span.
+        self._trace = lru_cache(1)(self._traced)
+        self.agree = lru_cache(1 << 12)(self._agree)
+        self._first = first = self._trace(self.padded(1))
+        model.check_logits(first.shapes[self._logits], self.padded(1))
+        self.vocabulary = first.shapes[self._logits][-1]
+        #: Whether a run can serve several texts.
+        self.takes_several = first.takes_several_texts
+        #: Both may be changed until the first graph is made.
+        self.slots, self.capacity = 1, capacity
 
     @property
     def states(self) -> list[Node]:
-        """The keys and the values."""
-        return list(self._states.values())
+        """The keys and the values: the texts', and then the encoder's."""
+        caches, rows = dict.fromkeys(self._first.caches.values()), self.padded(self.capacity)
+        own = [cache.state(self.slots, rows) for cache in caches]
+        return own + [encoder_state(self._first, name) for name in self._first.encoded]
 
     def padded(self, length: int) -> int:
-        """Return the number of positions that the graph for a text of this length attends over."""
         length = max(ceil_div(length, BUCKET) * BUCKET, self._model.shortest + 1)
         return min(length, self._model.longest or length)
 
-    def inputs(self, ids: Sequence[int], count: int) -> Arrays:
-        """Return the inputs for computing the last `count` positions of `ids`."""
-        positions = np.arange(len(ids) - count, len(ids))
-        return self._model.inputs(ids, self.padded(len(ids))) | {POSITIONS.name: positions}
+    def span(self, length: int) -> int:
+        """Return the span for one text. It is not padded where that would change its positions."""
+        if self.agree(length, self.padded(length)):
+            return self.padded(length)
+        if length <= self._model.shortest:
+            raise MatloomError(
+                "Keys and values cannot be cached for so short a text, as the model's positions "
+                "depend on its length. Lengthen the prompt, or generate with the cache turned off."
+            )
+        return length
 
-    def filling(self, length: int, count: int) -> Graph:
-        """Return a graph that puts the keys and values of a text's last `count` positions."""
-        trace = self._trace(self.padded(length))
-        nodes, _ = trace.rewrite(self._logits, self._states, count, answer=False)
+    def _agree(self, one: int, other: int) -> bool:
+        """Tell whether texts of two lengths get the same rotary factors, masks and the like."""
+        short, long = sorted(max(length, self._model.shortest) for length in (one, other))
+        if short == long:
+            return True
+        names = self._first.prepared
+        before, after = (self._host_values([], length, names) for length in (short, long))
+        return all(_starts_with(after[name], before[name]) for name in names)
+
+    def inputs(
+        self, texts: Texts, positions: NDArray[np.intp], span: int, source: Arrays | None = None
+    ) -> Arrays:
+        """Return the inputs for computing `positions`, which has a row for each text."""
+        inputs = self._model.inputs(texts[0], span, source or self._source)
+        ids = self._model.ids.name
+        for slot, text in enumerate(texts):
+            inputs[in_slot(ids, slot)] = self._model.padded_ids(text, span)
+        rows = positions + self.padded(self.capacity) * np.arange(self.slots)[:, None]
+        return inputs | {POSITIONS.name: positions.ravel(), ROWS.name: rows.ravel()}
+
+    def encoding(self) -> Graph:
+        """Return a graph that runs the encoder, and puts what the other graphs read of it."""
+        return self._graph(self._first, 1, encoding(self._first), outputs=None)
+
+    def filling(self, span: int, count: int) -> Graph:
+        """Return a graph that puts the keys and values of `count` positions of each text."""
+        trace = self._trace(span)
+        nodes = Rewrite(trace, self._step(count), answer=False).nodes
         return self._graph(trace, count, nodes, outputs=None)
 
-    def answering(self, length: int, shortlist: Shortlist | None = None) -> Graph:
-        """Return a graph that does so for the last position, and computes its logits.
+    def answering(self, span: int, shortlist: Shortlist | None = None) -> Graph:
+        """Return a graph that does so for one position of each, and computes its logits.
 
         They are its output, unless there is a `shortlist` to leave them to.
         """
-        trace = self._trace(self.padded(length))
-        nodes, logits = trace.rewrite(self._logits, self._states, 1, answer=True)
+        trace = self._trace(span)
+        found = Rewrite(trace, self._step(1), answer=True)
+        rows = Node("@rows of logits", "reshape", {"x": found.logits, "shape": [self.slots, -1]})
+        nodes = [*found.nodes, rows]
         if shortlist:
-            return self._graph(trace, 1, nodes + shortlist.keep(logits), outputs=None)
-        row = Node("@row", "reshape", {"x": logits, "shape": [-1]})
-        output = Node("@output", "dequantize", {"x": Ref(row.name), "scale": self.scale})
-        return self._graph(trace, 1, [*nodes, row, output], Ref(output.name))
+            return self._graph(trace, 1, nodes + shortlist.keep(Ref(rows.name)), outputs=None)
+        output = Node("@output", "dequantize", {"x": Ref(rows.name), "scale": self.scale})
+        return self._graph(trace, 1, [*nodes, output], Ref(output.name))
+
+    def _step(self, count: int) -> Step:
+        return Step(self.slots, self.padded(self.capacity), count)
 
     def _graph(
         self, trace: TracedSegment, count: int, nodes: list[Node], outputs: Ref | None
     ) -> Graph:
-        inputs = [
-            replace(spec, shape=trace.values[spec.name].shape) for spec in self._model.graph.inputs
-        ]
-        return Graph((*inputs, Input(POSITIONS.name, "int", (count,))), tuple(nodes), outputs)
+        inputs = {
+            spec.name: replace(spec, shape=trace.values[spec.name].shape)
+            for spec in self._model.graph.inputs
+        }
+        ids = inputs[self._model.ids.name]
+        further = [replace(ids, name=in_slot(ids.name, slot)) for slot in range(1, self.slots)]
+        lists = [Input(ref.name, "int", (self.slots * count,)) for ref in (POSITIONS, ROWS)]
+        return Graph((*inputs.values(), *further, *lists), tuple(nodes), outputs)
 
-    def _trace(self, length: int) -> TracedSegment:
-        if length not in self._traces:
-            # The last token differs from the rest, so that it shows wherever it has an effect.
-            values = self._host_values([0] * (length - 1) + [1], length)
-            fewer = self._host_values([], length - 1)
-            both = (shapes(self._segment, self._weights, found) for found in (values, fewer))
-            trace = TracedSegment(self._segment, values, *both)
-            trace.check_length_is_unused(self._logits, fewer)
-            # Only one is kept: each holds masks, which grow with the square of the length.
-            self._traces = {length: trace}
-        return self._traces[length]
+    def _traced(self, span: int) -> TracedSegment:
+        values, fewer = self._host_values([], span), self._host_values([], span - 1)
+        long, short = (shapes(self._segment, self._weights, found) for found in (values, fewer))
+        trace = TracedSegment(self._segment, self._model, self._logits, values, fewer, long, short)
+        # Another last token shows wherever it has an effect on the positions before it.
+        other = self._host_values([0] * (span - 1) + [1], span, trace.prepared)
+        for name, reader in trace.prepared.items():
+            earlier = tuple(map(slice, short[name]))
+            if not np.array_equal(*(np.asarray(x[name])[earlier] for x in (values, other))):
+                raise trace.refusal(reader, "depends on later tokens")
+        return trace
 
-    def _host_values(self, ids: Sequence[int], length: int) -> dict[str, Any]:
-        values = self._model.inputs(ids, length)
-        for node in self._segment.host:
-            values[node.name], _ = apply(node, values)
+    def _host_values(self, ids: Sequence[int], length: int, only: Any = None) -> dict[str, Any]:
+        values, nodes = self._model.inputs(ids, length, self._source), self._segment.host
+        for node in nodes if only is None else needed_for(only, nodes):
+            if only is None or node.op != "host.require":
+                values[node.name], _ = apply(node, values)
         return values
+
+
+def _starts_with(long: Any, short: Any) -> bool:
+    return np.array_equal(np.asarray(long)[tuple(map(slice, np.shape(short)))], short)

@@ -11,6 +11,7 @@ from matloom.spec import fixed, isa, stream
 from matloom.spec.arch import Arch, describe
 from matloom.spec.bundle import fingerprint
 from matloom.spec.graph import Node
+from matloom.spec.packed import PackedWeights, Weights
 from matloom.support.errors import CapacityError
 
 from .recipes import RECIPES, Channels, Pass
@@ -99,17 +100,20 @@ class Constants:
         recipe = RECIPES[node.op]
         channels = [each.channels(node.args) for each in recipe.passes if isinstance(each, Pass)]
         if recipe.weights:
-            weight = _narrowest(node.args[recipe.weights], recipe.stationary_bits)
+            weight = node.args[recipe.weights]
+            if not (isinstance(weight, PackedWeights) and self.arch.weight_decoder):
+                weight = _narrowest(np.asarray(weight), recipe.stationary_bits)
             return tuple(self._layer(node, weight, each) for each in channels)
         return tuple(map(self._records, channels))
 
-    def _layer(self, node: Node, weight: NDArray[Any], channels: Channels) -> Stream:
+    def _layer(self, node: Node, weight: Weights, channels: Channels) -> Stream:
         """Lay out weights as the array takes them: each group's tiles, and then its records."""
-        arch = self.arch
+        arch, source = self.arch, stream.source_of(weight)
         where = node.module or "the model"
-        if 8 * weight.itemsize > arch.weight_bits:
+        if stream.WEIGHT_BITS[source] > arch.weight_bits:
+            kind = "4-bit" if isinstance(node.args["weight"], PackedWeights) else "16-bit"
             raise CapacityError(
-                f"{where} has 16-bit weights, which {describe(arch)} lacks. "
+                f"{where} has {kind} weights, which {describe(arch)} lacks. "
                 "Export it with 8-bit weights, or choose a larger core."
             )
         bits = fixed.worst_sum(weight, np.asarray(channels.bias)).bit_length() + 1
@@ -119,16 +123,16 @@ class Constants:
                 f"{arch.accumulator_bits}. Choose a core with more accumulator_bits."
             )
         records = stream.pack_records(arch, *(np.broadcast_to(p, len(weight)) for p in channels))
-        group = stream.tiles_bytes(arch, weight.shape[1], weight.itemsize) + records.shape[1]
-        digest = fingerprint(weight)
+        group = stream.tiles_bytes(arch, weight.shape[1], source) + records.shape[1]
+        parts = [weight.pairs, weight.factors] if isinstance(weight, PackedWeights) else [weight]
+        digests = [fingerprint(part) for part in (*parts, records)]
         address = self._place(
-            (digest, fingerprint(records)),
+            (*digests, weight.shape),
             len(records) * group,
             lambda: np.hstack([stream.pack_tiles(arch, weight), records]),
         )
-        source = isa.Source.STREAM8 if weight.itemsize == 1 else isa.Source.STREAM16
-        self._layers[digest] = Stream(address, group, source=source)
-        return self._layers[digest]
+        self._layers[digests[0]] = Stream(address, group, source=source)
+        return self._layers[digests[0]]
 
     def _constant(self, node: Node) -> None:
         codes = node.args["codes"]

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matloom.spec import stream
 from matloom.spec.machine import Machine
 
 from .lower import Operation
@@ -64,7 +63,7 @@ def _work(operation: Operation) -> Work:
         operation.out.cols,
         operation.depth,
         len(operation.operands),
-        stream.weight_bytes(last.source),
+        last.source,
         last.uniform,
     )
 

@@ -215,12 +215,11 @@ class _Emitter:
     ) -> isa.Matmul:
         op, (source,) = self.operation, self.operation.streams
         fields, hold = self._tiled(source, out, rows, cols), depth.stop < op.depth
-        size = stream.weight_bytes(source.source)
-        skipped = stream.tiles_bytes(self.arch, depth.start, size)
+        skipped = stream.tiles_bytes(self.arch, depth.start, source.source)
         fields["stream"] += skipped
         fields["stream_bytes"] -= skipped
         if hold:
-            fields["stream_bytes"] = stream.tiles_bytes(self.arch, len(depth), size)
+            fields["stream_bytes"] = stream.tiles_bytes(self.arch, len(depth), source.source)
         a, b = operands[0], operands[1] if operands[1:] else _Place(0, 0)
         return isa.Matmul(
             **fields,

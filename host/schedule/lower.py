@@ -341,7 +341,7 @@ class _Lowering:
         elif x.matrix().col_stride != 1:
             x = self._dense(x)
         cols = x.shape[-1]
-        starts, narrow, piece_cols, piece_pitch = self._row_starts(x)
+        starts, narrow, piece_cols, piece_starts = self._row_starts(x)
 
         def offsets(values: Values) -> NDArray[Any]:
             chosen = substitute(indices, lambda ref: values[ref.name])
@@ -350,7 +350,7 @@ class _Lowering:
 
         rows = out.array.size // cols
         self.uploads.append(Upload(Buffer(self.node.name, 2 * rows, Origin.UPLOAD), offsets))
-        gather = Gather(self.uploads[-1].buffer, narrow, piece_cols, piece_pitch)
+        gather = Gather(self.uploads[-1].buffer, narrow, piece_cols, piece_starts)
         source = Matrix(x.buffer, 0, ((rows, cols),), cols, 1, gather)
         self._move(source, out.through(np.reshape, (rows, cols)).matrix())
         return out
@@ -383,11 +383,11 @@ class _Lowering:
         if key not in self.row_lists:
             self.row_lists[key] = Buffer(rows.name, 2 * x.shape[0], Origin.UPLOAD)
             self.uploads.append(Upload(self.row_lists[key], offsets))
-        gather = Gather(self.row_lists[key], False, cols, 0)
+        gather = Gather(self.row_lists[key], False, cols)
         self._move(x.matrix(), Matrix(target.buffer, 0, ((x.shape[0], cols),), cols, 1, gather))
         return target
 
-    def _row_starts(self, x: View) -> tuple[NDArray[np.int64], bool, int, int]:
+    def _row_starts(self, x: View) -> tuple[NDArray[np.int64], bool, int, tuple[int, ...]]:
         """Return each row's byte offset in its buffer, and the other fields of a `Gather`."""
         name, cols = x.buffer.name, x.shape[-1]
         if x.buffer.origin is Origin.CONSTANT and name in self.constants.narrow:
@@ -395,11 +395,16 @@ class _Lowering:
                 raise ValueError("8-bit codes are read by whole rows")
             rows = np.arange(x.shape[0])
             if name not in self.constants.tied:
-                return rows * (cols + cols % 2), True, cols, 0
-            column = stream.column_bytes(self.arch, 1)
+                return rows * (cols + cols % 2), True, cols, (0,)
+            layer = self.constants.tied[name]
             group, place = np.divmod(rows, self.arch.cols)
-            starts = group * self.constants.tied[name].group_bytes + place * column
-            return starts, True, self.arch.rows, self.arch.cols * column
+            starts = group * layer.group_bytes + place * stream.column_bytes(
+                self.arch, layer.source
+            )
+            piece_cols = self.arch.rows * stream.WEIGHT_BITS[layer.source] // 8
+            terms = (n * self.arch.rows for n in range(stream.ceil_div(cols, piece_cols)))
+            pieces = tuple(stream.tile_start(self.arch, term, layer.source) for term in terms)
+            return starts, True, piece_cols, pieces
         grid = np.indices(x.shape[:-1], sparse=True)
         steps = (index * stride for index, stride in zip(grid, x.array.strides, strict=False))
-        return 2 * (x.offset + np.asarray(sum(steps))), False, cols, 0
+        return 2 * (x.offset + np.asarray(sum(steps))), False, cols, (0,)

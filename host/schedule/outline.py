@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from matloom.spec.isa import Source
+
 from .recipes import Recipe
 
 
@@ -47,8 +49,8 @@ class Work(NamedTuple):
     cols: int
     depth: int
     operands: int
-    #: Bytes of a streamed weight, or 0.
-    weight_bytes: int
+    #: Where a product finds its stationary operand.
+    source: Source
     #: Whether one group of records serves every column.
     uniform: bool
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matloom.spec.arch import Arch
 from matloom.spec.machine import MAX_BURST
-from matloom.spec.stream import ceil_div
+from matloom.spec.stream import ceil_div, depth_unit
 
 from .outline import Block, Outline, Work
 from .packing import Claim, pack
@@ -89,7 +89,8 @@ def _blocks(arch: Arch, outline: Outline) -> Iterator[Block]:
             yield Block(rows, min(cols, first.cols), first.depth)
         if len(outline.works) == 1 and first.depth > room // _FEW_ROWS:
             # The accumulators hold a sum from part to part for one group of columns only.
-            for depth in _even_splits(first.depth, arch.rows, room // rows)[-_DEPTHS_TRIED:]:
+            unit = depth_unit(arch, first.source)
+            for depth in _even_splits(first.depth, unit, room // rows)[-_DEPTHS_TRIED:]:
                 yield Block(rows, min(arch.cols, first.cols), depth)
 
 
@@ -173,7 +174,7 @@ def _passes(timing: Timing, work: Work, rows: int, across: int, deep: int) -> li
     if work.recipe.unit is Worker.DMA:
         return []
     if work.recipe.unit is Worker.ARRAY:
-        return [timing.matmul(rows, cols, depth, work.weight_bytes, work.uniform)]
+        return [timing.matmul(rows, cols, depth, work.source, work.uniform)]
     return [
         timing.invert(rows, each.root)
         if isinstance(each, Inversion)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from matloom.spec import isa, stream
+from matloom.spec import isa, packed, stream
 from matloom.spec.arch import Arch
 from matloom.spec.footprint import footprint
 from matloom.spec.machine import MAX_BURST, UPDATE_CYCLES, machine_of
@@ -65,7 +65,7 @@ class Timing:
         if isinstance(i, isa.Store):
             return self.transfer(i.rows, i.cols, True)
         if isinstance(i, isa.Matmul):
-            return self.matmul(i.rows, i.cols, i.depth, stream.weight_bytes(i.source), i.uniform)
+            return self.matmul(i.rows, i.cols, i.depth, i.source, i.uniform)
         if isinstance(i, isa.Vector):
             reads = len(footprint(i).reads) if i.b_stride else 1
             return self.vector(i.rows, i.cols, reads, i.uniform, i.mode == isa.Mode.PEAK)
@@ -121,14 +121,17 @@ class Timing:
         own = records + (groups - 1) * max(group, records) + last_group
         return _cost(own, last_group, self._port(groups * self._group_record_bytes))
 
-    def _matmul(self, rows: int, cols: int, depth: int, weight_bytes: int, uniform: bool) -> Cost:
-        """`weight_bytes` is 0 for a stationary operand in the scratchpad."""
+    def _matmul(self, rows: int, cols: int, depth: int, source: isa.Source, uniform: bool) -> Cost:
+        streamed = source != isa.Source.SCRATCHPAD
         arch, compute = self.arch, self._compute
         groups, tiles = ceil_div(cols, arch.cols), ceil_div(depth, arch.rows)
-        tile_words = arch.cols * stream.column_bytes(arch, weight_bytes) // arch.word_bytes
-        loading = max(tile_words, arch.cols) + compute.tile_gap_cycles
+        tile_words = arch.cols * stream.column_bytes(arch, source) // arch.word_bytes
+        loading: float = max(tile_words, arch.cols) + compute.tile_gap_cycles
+        if factor_words := stream.factor_bytes(arch, source) // arch.word_bytes:
+            # Each tile has its share of the time that its span's factors take.
+            loading += (factor_words + compute.factor_gap_cycles) * arch.rows / packed.SPAN
         passing = rows + compute.array.priming_cycles
-        if weight_bytes:
+        if streamed:
             tile = max(passing, loading)
         else:
             # A stationary operand from the scratchpad takes the read port from the moving one.
@@ -141,10 +144,10 @@ class Timing:
         group = max(tiles * tile, tiles * loading + records, finishing)
         tail = drain + arch.rows + arch.cols + compute.matmul_overhead_cycles
         own = loading + (groups - 1) * group + (tiles - 1) * tile + tail
-        if uniform and not weight_bytes:
+        if uniform and not streamed:
             # Its whole stream is one group's records, which it takes first.
             tail = own - self._record_cycles
-        size = groups * stream.tiles_bytes(arch, depth, weight_bytes)
+        size = groups * stream.tiles_bytes(arch, depth, source)
         size += (1 if uniform else groups) * self._group_record_bytes
         return _cost(own, tail, self._port(size))
 

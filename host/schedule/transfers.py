@@ -87,13 +87,13 @@ class Transfers(NamedTuple):
         self, matrix: Matrix, rows: range, cols: range, tile: int, width: int
     ) -> Iterator[dict[str, Any]]:
         assert matrix.gather
-        offsets, narrow, piece_cols, piece_pitch = matrix.gather
+        offsets, narrow, piece_cols, piece_starts = matrix.gather
         start, code_bytes = self.addresses[matrix.buffer], 1 if narrow else 2
         for col in range(cols.start, cols.stop, piece_cols):
             piece, inside = divmod(col, piece_cols)
             yield {
                 "gather": True,
-                "memory": start + piece * piece_pitch + inside * code_bytes,
+                "memory": start + piece_starts[piece] + inside * code_bytes,
                 "pitch": self.addresses[offsets] + 4 * rows.start,
                 "scratch": tile + col - cols.start,
                 "row_stride": width if len(rows) > 1 else 0,

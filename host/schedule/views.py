@@ -87,8 +87,8 @@ class Gather(NamedTuple):
     offsets: Buffer
     narrow: bool
     piece_cols: int
-    #: Bytes from one piece to the next.
-    piece_pitch: int
+    #: Bytes from the row's place to each of its pieces.
+    piece_starts: tuple[int, ...] = (0,)
 
 
 class Matrix(NamedTuple):

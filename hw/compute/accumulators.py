@@ -45,15 +45,15 @@ class Accumulators(wiring.Component):
         index = Signal.like(ram.read_address)
         with m.If(valid[reading]):
             m.d.sync += index.eq(Mux(rows[reading].last_row, 0, index + 1))
-        for n, (partial, total) in enumerate(
-            zip(self.array.sums, self.finished.totals, strict=True)
-        ):
-            new = Mux(rows[adding].fresh, partial, ram.read_data.word_select(n, bits) + partial)
+        for place, n in enumerate(spec.by_lane):
+            partial, total = self.array.sums[n], self.finished.totals[n]
+            so_far = ram.read_data.word_select(place, bits)
+            new = Mux(rows[adding].fresh, partial, so_far + partial)
             m.d.comb += total.eq(registered(m, new[:bits], f"total_{n}"))
         m.d.comb += [
             ram.read_address.eq(index),
             ram.write_address.eq(delayed(m, index, writing - reading, "index")),
-            ram.write_data.eq(Cat(self.finished.totals)),
+            ram.write_data.eq(Cat(self.finished.totals[n] for n in spec.by_lane)),
             ram.write.eq(valid[writing]),
             self.finished.valid.eq(valid[writing] & rows[writing].finished),
             self.held.eq(valid[writing] & rows[writing].final & ~rows[writing].finished),

@@ -6,12 +6,13 @@ from amaranth import Const, Module, Mux, Signal, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from matloom.spec import packed
 from matloom.spec.machine import ArraySpec
 from matloom.spec.stream import ceil_div
 
 from ..pipeline import delayed, registered, stages
 from ..ports import MultiplierFactory
-from .channels import ArrayFeed, Sums, words
+from .channels import ArrayFeed, Sums, decoded_weights, words
 from .counters import digit
 
 
@@ -25,7 +26,8 @@ class Array(wiring.Component):
     feed      A row of activations, or a column of a tile from the scratchpad.
     output    The row's sums, `ArraySpec.cycles` later.
     weights   The words of a streamed tile. The first may come with the `swap` of the tile before.
-    wide      Streamed weights have 16 bits, not 8.
+    decoded   The weights of that word, if it has 4-bit codes.
+    wide, packed   Streamed weights have 16 bits, or 4. Otherwise they have 8.
     resident  Tiles come through `feed`, not through `weights`.
     """
 
@@ -36,7 +38,9 @@ class Array(wiring.Component):
                 "feed": In(ArrayFeed(spec)),
                 "output": Out(Sums(spec)),
                 "weights": In(words(word_bytes)),
+                "decoded": In(decoded_weights(spec, word_bytes)),
                 "wide": In(1),
+                "packed": In(1),
                 "resident": In(1),
             }
         )
@@ -46,12 +50,15 @@ class Array(wiring.Component):
         spec = self._spec
         down, _ = spec.skew
         tile_words = stages(m, self.weights.payload, down - 1, "word")
+        decoded = stages(m, self.decoded, down - 1, "decoded")
         loads = stages(m, self._load(m), down, "load")
         lines, shadows = [], []
         for k, activation in enumerate(self.feed.activations):
             delay = spec.row_delay(k)
             line = stages(m, activation, delay + beyond, f"activation_{k}")
-            streamed, mine = self._streamed(k, tile_words[delay - 1], loads[delay - 1])
+            streamed, mine = self._streamed(
+                k, tile_words[delay - 1], decoded[delay - 1], loads[delay - 1]
+            )
             offered = Mux(self.resident, line[delay - 1], streamed)
             weight = registered(m, offered[: spec.weight_bits], f"weight_{k}")
             loading = registered(m, loads[delay - 1].valid & (self.resident | mine), f"loading_{k}")
@@ -69,9 +76,12 @@ class Array(wiring.Component):
     def _load(self, m: Module) -> Any:
         """Returns which column, and which word of it, the inputs carry."""
         spec = self._spec
-        narrow, wide = (ceil_div(spec.rows * size, self._word_bytes) for size in (1, 2))
+        word_bits = 8 * self._word_bytes
+        codes, narrow, wide = (
+            ceil_div(spec.rows * bits, word_bits) for bits in (packed.CODE_BITS, 8, 16)
+        )
         part = Signal(range(wide if spec.weight_bits == 16 else narrow))
-        last_part = part == Mux(self.wide, wide - 1, narrow - 1)
+        last_part = part == Mux(self.wide, wide - 1, Mux(self.packed, codes - 1, narrow - 1))
         with m.If(self.weights.valid):
             m.d.sync += part.eq(Mux(last_part, 0, part + 1))
         column, _ = digit(m, self.weights.valid & last_part, spec.cols, "streamed_column")
@@ -83,7 +93,7 @@ class Array(wiring.Component):
         ]
         return load
 
-    def _streamed(self, row: int, word: Any, load: Any) -> tuple[Any, Any]:
+    def _streamed(self, row: int, word: Any, decoded: Any, load: Any) -> tuple[Any, Any]:
         """Returns a row's weight in a word, and whether this is the word that has it."""
 
         def weight(bits: int) -> tuple[Any, Any]:
@@ -91,7 +101,12 @@ class Array(wiring.Component):
             return word.word_select(place, bits).as_signed(), load.part == part
 
         (narrow, has_narrow), (wide, has_wide) = weight(8), weight(16)
-        return Mux(self.wide, wide, narrow), Mux(self.wide, has_wide, has_narrow)
+        part, place = divmod(row, len(word) // packed.CODE_BITS)
+        plain, has_plain = Mux(self.wide, wide, narrow), Mux(self.wide, has_wide, has_narrow)
+        return (
+            Mux(self.packed, decoded[place], plain),
+            Mux(self.packed, load.part == part, has_plain),
+        )
 
 
 class SystolicArray(Array):

@@ -7,6 +7,7 @@ from amaranth import signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from matloom.spec import packed
 from matloom.spec.machine import ArraySpec, ComputeSpec
 
 #: What the accumulators must know about a row of activations.
@@ -25,6 +26,12 @@ ENTERING_ROWS = stream.Signature(ROW_TAG, always_ready=True)
 def words(word_bytes: int) -> stream.Signature:
     """From the constants reader: those words of the stream that are meant for one block."""
     return stream.Signature(8 * word_bytes, always_ready=True)
+
+
+def decoded_weights(array: ArraySpec, word_bytes: int) -> data.ArrayLayout:
+    """From the decoder to the array: the weights that one word of 4-bit codes stands for."""
+    count = min(8 * word_bytes // packed.CODE_BITS, array.rows)
+    return data.ArrayLayout(signed(packed.PRODUCT_BITS), count)
 
 
 class Handover(wiring.Signature):

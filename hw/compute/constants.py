@@ -1,13 +1,16 @@
 """Splits an instruction's stream into weight tiles, records and table entries."""
 
+from typing import Any
+
 from amaranth import Module, Mux, Signal
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from matloom.spec.machine import ComputeSpec
+from matloom.spec import packed
+from matloom.spec.machine import DECODE_CYCLES, ComputeSpec
 from matloom.spec.stream import RECORD_BYTES, TABLE_BYTES, ceil_div
 
-from ..pipeline import delayed, registered
+from ..pipeline import delayed, registered, stages
 from .channels import Handover, words
 from .counters import Credits, Loop
 from .job import Job
@@ -19,6 +22,7 @@ class ConstantsReader(wiring.Component):
 
     constants        The instruction's stream.
     weights          The words of tiles. They may be held back to keep step with the scratchpad.
+    factors, codes   The words of 4-bit weights, DECODE_CYCLES before `weights` has the codes.
     records, table   The words of records, and of a table. A word of two entries stays two cycles.
     tile_turn        A tile is in the array's shadow registers, until the feeder swaps it in.
     records_turn     A group's records are in a bank, until the result queue has finished the group.
@@ -32,6 +36,8 @@ class ConstantsReader(wiring.Component):
                 "job": In(Job(spec)),
                 "constants": In(stream.Signature(8 * spec.word_bytes)),
                 "weights": Out(words(spec.word_bytes)),
+                "factors": Out(words(spec.word_bytes)),
+                "codes": Out(words(spec.word_bytes)),
                 "records": Out(words(spec.word_bytes)),
                 "table": Out(words(spec.word_bytes)),
                 "tile_turn": Out(Handover()),
@@ -57,6 +63,8 @@ class ConstantsReader(wiring.Component):
         # Lengths are in words. Each column of a tile is padded to whole words.
         narrow_tile = spec.array.cols * ceil_div(spec.array.rows, spec.word_bytes)
         wide_tile = spec.array.cols * ceil_div(2 * spec.array.rows, spec.word_bytes)
+        packed_tile = spec.array.cols * ceil_div(spec.array.rows, 2 * spec.word_bytes)
+        factor_words = ceil_div(spec.array.cols, spec.word_bytes)
         record_words = spec.array.cols * RECORD_BYTES // spec.word_bytes
         table_words = TABLE_BYTES // spec.word_bytes
         # This counts two short, so that its sign marks the last word.
@@ -75,12 +83,22 @@ class ConstantsReader(wiring.Component):
         shadow_full, wants_records = Signal(), Signal()
         m.d.sync += shadow_full.eq(self.tile_turn.loaded | shadow_full & ~swapped)
 
+        decodes = spec.abilities.decodes_weights
+        span_tiles = packed.SPAN // spec.array.rows if decodes else 1
+        place_in_span = Signal(range(span_tiles))
+
+        def next_tile(starts_span: object = 1) -> None:
+            m.next = "AWAIT_SHADOW"
+            if decodes:
+                with m.If(job.packed & starts_span):
+                    m.next = "BEFORE_FACTORS"
+
         def next_group(done: object) -> None:
             m.d.comb += groups.step.eq(1)
             with m.If(done):
                 m.next = "IDLE"
             with m.Elif(job.streamed):
-                m.next = "AWAIT_SHADOW"
+                next_tile()
             with m.Else():
                 m.next = "AWAIT_BANK"
 
@@ -91,7 +109,7 @@ class ConstantsReader(wiring.Component):
                     m.d.sync += constants.ready.eq(1)
                     m.next = "TABLE"
                 with m.Elif(job.start & job.streamed):
-                    m.next = "AWAIT_SHADOW"
+                    next_tile()
                 with m.Elif(job.start & job.finishes):
                     m.next = "AWAIT_BANK"
             with m.State("TABLE"):
@@ -99,8 +117,17 @@ class ConstantsReader(wiring.Component):
                     m.d.sync += constants.ready.eq(~take)
                 with m.If(ends):
                     m.next = "IDLE"
+            if decodes:
+                # Factors follow the tile before them through the decoder, so they wait for nothing.
+                with m.State("BEFORE_FACTORS"):
+                    m.d.sync += [words_left.eq(factor_words - 2), place_in_span.eq(0)]
+                    m.d.sync += constants.ready.eq(1)
+                    m.next = "FACTORS"
+                with m.State("FACTORS"), m.If(ends):
+                    m.next = "AWAIT_SHADOW"
             with m.State("AWAIT_SHADOW"):
-                m.d.sync += words_left.eq(Mux(job.wide, wide_tile - 2, narrow_tile - 2))
+                shorter = Mux(job.packed, packed_tile - 2, narrow_tile - 2)
+                m.d.sync += words_left.eq(Mux(job.wide, wide_tile - 2, shorter))
                 with m.If(~shadow_full | swapped):
                     m.d.sync += constants.ready.eq(1)
                     m.next = "TILE"
@@ -109,7 +136,8 @@ class ConstantsReader(wiring.Component):
             with m.State("TILE_END"):
                 m.d.comb += [self.tile_turn.loaded.eq(1), tiles.step.eq(1)]
                 with m.If(~tiles.last):
-                    m.next = "AWAIT_SHADOW"
+                    m.d.sync += place_in_span.eq(place_in_span + 1)
+                    next_tile(starts_span=place_in_span == span_tiles - 1)
                 with m.Elif(wants_records):
                     m.next = "AWAIT_BANK"
                 with m.Else():
@@ -127,16 +155,19 @@ class ConstantsReader(wiring.Component):
                 m.d.sync += wants_records.eq(~job.uniform)
                 next_group(done=groups.last | job.uniform & ~job.streamed)
 
-        for port, state, cycles in (
-            (self.weights, "TILE", word_lag),
-            (self.records, "RECORDS", 0),
-            (self.table, "TABLE", 0),
-        ):
-            name, taken = state.lower(), take & fsm.ongoing(state)
-            m.d.comb += [
-                port.valid.eq(delayed(m, taken, 1 + cycles, f"is_{name}", reset=True)),
-                port.payload.eq(delayed(m, word, cycles, f"{name}_word")),
-            ]
+        later_words = stages(m, word, word_lag, "later_word")
+
+        def pass_on(port: Any, name: str, wanted: Any, lag: int) -> None:
+            valid = delayed(m, take & wanted, 1 + lag, f"is_{name}", reset=True)
+            m.d.comb += [port.valid.eq(valid), port.payload.eq(later_words[lag])]
+
+        pass_on(self.weights, "tile", fsm.ongoing("TILE"), word_lag)
+        pass_on(self.records, "records", fsm.ongoing("RECORDS"), 0)
+        pass_on(self.table, "table", fsm.ongoing("TABLE"), 0)
+        if decodes:
+            assert word_lag >= DECODE_CYCLES
+            pass_on(self.factors, "factors", fsm.ongoing("FACTORS"), word_lag - DECODE_CYCLES)
+            pass_on(self.codes, "codes", fsm.ongoing("TILE") & job.packed, word_lag - DECODE_CYCLES)
         table_ends = ends & fsm.ongoing("TABLE")
         m.d.comb += self.table_loaded.eq(registered(m, table_ends, "table_ended", reset=True))
         return m

@@ -20,6 +20,7 @@ _FLAGS = {
     "invert": "It is an `Invert`.",
     "streamed": "Weight tiles come in the stream.",
     "wide": "Streamed weights have 16 bits.",
+    "packed": "Streamed weights have 4 bits.",
     "resident": "Weight tiles come from the scratchpad.",
     "binary": "A vector mode reads y.",
     "y_each_row": "Each row has a y of its own. Otherwise one read serves a group.",
@@ -115,6 +116,7 @@ class JobDecoder(wiring.Component):
         masked = vector & elementwise.masked & mode.matches(Mode.PEAK, Mode.EXP)
         binary = masked | vector & mode.matches(Mode.ADD, Mode.MUL, Mode.MAXIMUM)
         takes_wide = Source.STREAM16 in spec.abilities.weight_sources
+        takes_packed = spec.abilities.decodes_weights
         finishes = vector | (matmul & ~product.hold)
         return {name: getattr(product, name) for name in _ADDRESSES} | {
             "cols": product.cols,
@@ -135,6 +137,7 @@ class JobDecoder(wiring.Component):
             "invert": if_vector(is_a(isa.Invert)),
             "streamed": matmul & ~resident,
             "wide": product.source == Source.STREAM16 if takes_wide else Const(0),
+            "packed": product.source == Source.STREAM4 if takes_packed else Const(0),
             "resident": resident,
             "binary": if_vector(binary),
             "y_each_row": if_vector(binary & elementwise.b_stride.any()),

@@ -167,13 +167,14 @@ class OutputStage(wiring.Component):
     def _feed_peak(self, m: Module, candidates: Any, line: list[_Stage]) -> None:
         """PEAK needs no lane, so it takes a whole row of a group in each cycle."""
         columns = line[self._row_time].tag.columns
-        for n, pair in enumerate(self.beats.whole_row):
+        for place, n in enumerate(self._spec.by_lane):
+            pair = self.beats.whole_row[n]
             x, y = pair[:16].as_signed(), pair[16:32]
             unmasked = ~self.job.masked | y.any()
             kept = registered(m, (columns > n) & unmasked, f"kept_{n}")
             # The lowest code cannot raise a peak, so it stands in for a column that is left out.
             candidate = Mux(kept, registered(m, x, f"x_{n}"), fixed.CODE_MIN)
-            m.d.comb += candidates.values[n].eq(registered(m, candidate, f"candidate_{n}"))
+            m.d.comb += candidates.values[place].eq(registered(m, candidate, f"candidate_{n}"))
 
         candidate_time = self._row_time + _CANDIDATE_CYCLES
         announcing = line[candidate_time - FOLD_LEAD]

@@ -88,8 +88,8 @@ class ResultQueue(wiring.Component):
             beats.tag.columns.eq(groups.count),
         ]
 
-        for n, value in enumerate(beats.whole_row):
-            m.d.comb += value.eq(ram.read_data.word_select(n, bits))
+        for place, n in enumerate(spec.by_lane):
+            m.d.comb += beats.whole_row[n].eq(ram.read_data.word_select(place, bits))
         chosen = delayed(m, index, spec.lane.ram_cycles, "index")
         late = operand_cycles(spec) - spec.lane.ram_cycles
         for lane, operand in enumerate(beats.operands):
@@ -108,4 +108,4 @@ class ResultQueue(wiring.Component):
             value = Mux(self.job.vector, Cat(pair, total[len(pair) :]), total)
             columns.append(delayed(m, value[: len(total)], cycles, f"value_{n}"))
         push = delayed(m, self.array.valid | self.feeder.valid, cycles, "push", reset=True)
-        return push, Cat(columns)
+        return push, Cat(columns[n] for n in self._spec.by_lane)

@@ -21,6 +21,7 @@ from ..ports import ComputePorts, MultiplierFactory
 from .accumulators import Accumulators
 from .array import SystolicArray
 from .constants import ConstantsReader
+from .decoder import WeightDecoder
 from .feeder import Feeder
 from .job import JobDecoder, relayed
 from .output import OutputStage
@@ -66,6 +67,14 @@ class ComputeUnit(wiring.Component):
         # Weights, records and tables.
         connect(m, flipped(self.constants), constants.constants)
         connect(m, constants.weights, array.weights)
+        if spec.abilities.decodes_weights:
+            m.submodules.weight_decoder = weight_decoder = WeightDecoder(spec)
+            connect(m, constants.factors, weight_decoder.factors)
+            connect(m, constants.codes, weight_decoder.codes)
+            m.d.comb += [
+                array.decoded.eq(weight_decoder.weights),
+                array.packed.eq(later_job.packed),
+            ]
         connect(m, constants.records, output.records)
         connect(m, constants.table, output.table)
         connect(m, constants.tile_turn, feeder.tile_turn)

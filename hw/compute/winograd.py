@@ -13,7 +13,7 @@ from amaranth import Const, Module, Signal
 
 from matloom.spec.machine import MULTIPLIER_CYCLES
 
-from ..pipeline import delayed, registered, stages
+from ..pipeline import registered, stages
 from .array import Array
 
 #: A code plus a weight.
@@ -23,29 +23,27 @@ _OPERAND_BITS = 17
 class WinogradArray(Array):
     """Each cell serves a pair of rows. The activations that come with `swap` must be zeros.
 
-    Cells have *places* from the left. Place 0 is the column with no weights, and column `n` is at
+    Each column has a *place*. Place 0 is the column with no weights, and column `n` is at
     place `n + 1`. Sums wrap, which loses nothing, since the corrected sum fits their width.
     """
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
         spec = self._spec
-        down, across = spec.skew
+        down, _ = spec.skew
         # From `feed` to a sum: the skew, a weight's register, the multiplier and the last adder.
         summing = down + 1 + MULTIPLIER_CYCLES + 1
-        swaps = stages(m, self.feed.swap, summing + across + 1, "swap")
-        lines, shadows = self._inputs(m, across + 1)
+        swaps = stages(m, self.feed.swap, summing + 1, "swap")
+        lines, shadows = self._inputs(m, 1)
 
-        sums = [self._column(m, place, lines, shadows, swaps) for place in range(spec.cols + 1)]
-        of_row = stages(m, sums[0], across, "of_row")
+        places = range(spec.cols + 1)
+        of_row, *sums = (self._column(m, place, lines, shadows, swaps) for place in places)
         for n, output in enumerate(self.output.sums):
-            late = spec.column_delay(n + 1)
-            difference = self._wrapped(m, sums[n + 1] - of_row[late], f"difference_{n}")
+            difference = self._wrapped(m, sums[n] - of_row, f"difference_{n}")
             of_column = Signal.like(difference, name=f"of_column_{n}")
-            with m.If(swaps[summing + late + 1]):
+            with m.If(swaps[summing + 1]):
                 m.d.sync += of_column.eq(difference)
-            exact = self._wrapped(m, difference - of_column, f"exact_{n}")
-            m.d.comb += output.eq(delayed(m, exact, across - late, f"early_{n}"))
+            m.d.comb += output.eq(self._wrapped(m, difference - of_column, f"exact_{n}"))
         return m
 
     def _column(
@@ -58,11 +56,10 @@ class WinogradArray(Array):
     ) -> Any:
         """Return the sum of the products of one place's cells."""
         spec = self._spec
-        late = spec.column_delay(place)
         total: Any = Const(0)
         for pair in range(spec.rows // 2):
             rows = (2 * pair, 2 * pair + 1)
-            swapped = spec.row_delay(rows[0]) + late
+            swapped = spec.row_delay(rows[0])
             operands = [lines[k][swapped + 1] for k in rows]
             if place > 0:
                 for side, k in enumerate(reversed(rows)):
@@ -71,9 +68,8 @@ class WinogradArray(Array):
                     with m.If(swaps[swapped]):
                         m.d.sync += weight.eq(shadow)
                     operands[side] = operands[side] + weight
-            # In the order of these names, the cells that share an activation are neighbours.
-            name = f"pair_{late}_{pair}_{place % spec.reach}"
-            m.submodules[name] = cell = self._multiplier(_OPERAND_BITS, _OPERAND_BITS)
+            cell = self._multiplier(_OPERAND_BITS, _OPERAND_BITS)
+            m.submodules[f"pair_{place}_{pair}"] = cell
             m.d.comb += [cell.a.eq(operands[0]), cell.b.eq(operands[1])]
             if pair == 0 and spec.rows > 2:
                 total = cell.product

@@ -27,7 +27,7 @@ COMMANDS = {
     "export": "turn a PyTorch model into a bundle",
     "inspect": "show a bundle's layers, where it fits and how fast it should run",
     "run": "run a bundle on a simulator or a board",
-    "generate": "continue a prompt with a language model",
+    "generate": "continue a prompt, chat, translate or transcribe",
     "verify": "compare a bundle's results with PyTorch's",
     "images": "write weights as memory image files for your own design",
     "verilog": "write the core as Verilog",

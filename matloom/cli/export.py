@@ -3,6 +3,7 @@
 import argparse
 import inspect
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import matloom
@@ -36,6 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="calibrate on N samples at a time, along the first axis, to save memory",
     )
     parser.add_argument(
+        "--weight-bits",
+        type=int,
+        choices=(4, 8),
+        default=8,
+        help="4 halves a language model's memory, and its time for a token (default: 8)",
+    )
+    parser.add_argument(
         "--wide-weights",
         action="extend",
         nargs="*",
@@ -59,8 +67,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from matloom.export.readers.chat import as_conversations
     from matloom.export.readers.data import as_arguments, input_metadata, read_data
     from matloom.export.readers.models import load_model
+    from matloom.export.readers.sound import is_sound
     from matloom.host.generate.settings import Settings
 
     options.check_output(args.output, args.model, args.weights, args.calibrate)
@@ -68,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
     settings = Settings.from_metadata(loaded.metadata)
     if settings and (refusal := settings.refusal(sampling=False)):
         note(f"warning: the bundle will run, but not generate. {refusal}")
-    data = read_data(args.calibrate, loaded.tokenizer, trust=args.trust)
+    data = read_data(args.calibrate, loaded.tokenizer, trust=args.trust, metadata=loaded.metadata)
     names, required = _parameters(loaded.model)
     positional, named = as_arguments(data, names, required)
     if optional := names[max(len(required), 1) : len(positional)]:
@@ -77,7 +87,11 @@ def run(args: argparse.Namespace) -> None:
             f"{', '.join(optional)}. If they are labels, leave them out."
         )
     size = args.batch_size or (_TEXT_BATCH if loaded.tokenizer and named else None)
+    if is_sound(Path(args.calibrate)):
+        size = args.batch_size or 1  # A window of sound is some thousand positions.
     batches = _batches(named or positional, size)
+    if named.keys() == set(loaded.tokenizer.inputs if loaded.tokenizer else ()):
+        batches += as_conversations(named, loaded.tokenizer, loaded.metadata)
     # People call a Hugging Face model by keywords, and a program has no hooks to see a difference.
     if named and not loaded.tokenizer and hasattr(loaded.model, "forward"):
         batches = [_by_position(batch, loaded.model) for batch in batches]
@@ -89,6 +103,7 @@ def run(args: argparse.Namespace) -> None:
             wide_weights=args.wide_weights or args.wide_weights is not None,
             host_fallback=args.host_fallback,
             outputs=args.outputs,
+            weight_bits=args.weight_bits,
         )
     except MatloomError as error:
         if args.calibrate.lower().endswith((".csv", ".tsv")) and "cannot run" in str(error):
@@ -101,8 +116,8 @@ def run(args: argparse.Namespace) -> None:
             "the other, call export_model in Python with a tuple of arguments."
         )
     metadata = {
-        **bundle.metadata,
         **loaded.metadata,
+        **bundle.metadata,
         **input_metadata(args.calibrate, loaded.tokenizer),
     }
     replace(bundle, metadata=metadata).save(args.output)

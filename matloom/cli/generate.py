@@ -1,19 +1,45 @@
-"""Continue a prompt with a language model, and print the text as it comes."""
+"""Continue a prompt, chat, translate or transcribe, and print the text as it comes."""
 
 import argparse
+import sys
 import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import matloom
+from matloom.support.errors import MatloomError
 
 from . import options
-from .output import note, show
+from .output import note, progress, show
+
+if TYPE_CHECKING:
+    from matloom.generation import Options
+    from matloom.prompts import Prompt, PromptReader
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_bundle(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="the text to continue")
+    prompt = parser.add_argument(
+        "prompt", metavar="[PROMPT]", help="the text to continue, to answer or to translate"
+    )
+    # With nargs="?", older versions of argparse miss a prompt that follows a flag.
+    prompt.required = False
     parser.add_argument(
-        "--tokens", type=options.positive, default=32, help="most tokens to add (default: 32)"
+        "--chat",
+        action="store_true",
+        help="answer through the model's chat template; with no prompt, hold a conversation",
+    )
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="several prompts, one on each line, at once"
+    )
+    parser.add_argument(
+        "--input", type=Path, metavar="FILE", help="the encoder's input, such as a .wav or .flac"
+    )
+    parser.add_argument(
+        "--tokens",
+        type=options.positive,
+        help="most tokens to add (default: 32; for a chat or an encoder-decoder model, 256)",
     )
     parser.add_argument("--temperature", type=float, help="above 0 to sample (default: 0, greedy)")
     parser.add_argument(
@@ -21,48 +47,182 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=options.positive,
         help="tokens to sample from (default: the model's own, or 40)",
     )
+    parser.add_argument(
+        "--top-p", type=float, help="of those, the fewest whose probabilities add up to this"
+    )
+    parser.add_argument(
+        "--repetition-penalty", type=float, help="above 1 to lower tokens that the text has already"
+    )
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument(
         "--no-cache", action="store_true", help="compute the whole text again for each token"
     )
     options.add_device(parser, "emu")
+    options.add_trust(parser)
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from dataclasses import asdict
 
-    from matloom.generation import read_prompt
-    from matloom.host.generate.settings import Settings
+    from matloom.prompts import PromptReader
 
-    bundle, text = matloom.load(args.bundle), ""
+    bundle, choices = matloom.load(args.bundle), _options(args)
     # Check before an upload, which can take minutes.
-    read_prompt(bundle, args.prompt, args.tokens, sampling=bool(args.temperature))
-    settings = Settings.from_metadata(bundle.metadata)
-    if args.temperature is None and settings and settings.do_sample:
-        note(
-            "Taking the best token each time. The model's generation_config.json sets do_sample: "
-            f"to sample as it does, pass --temperature {settings.temperature:g}."
-        )
-    given = {"top_k": args.top_k} if args.top_k else {}
+    reader = PromptReader(bundle, sampling=bool(args.temperature), trust=args.trust)
+    prompts = _prompts(args, reader)
+    _give_hints(args, reader)
     with matloom.connect(args.on, args.arch, waveform=args.waveform) as device:
         net = device.load(bundle)
-        pieces = matloom.generate(
-            net,
-            args.prompt,
-            args.tokens,
-            temperature=args.temperature or 0.0,
-            seed=args.seed,
-            cache=not args.no_cache,
-            **given,
+        if prompts is None:
+            figures = _converse(args, net, reader, choices)
+        elif args.prompts:
+            figures = _several(args, net, reader, prompts, choices)
+        else:
+            if not (args.json or args.chat or reader.model.source):
+                print(args.prompt, end="", flush=True)
+            figures = _one(args, net, reader, prompts, choices)
+    if args.json:
+        show(args, figures | asdict(net.stats))
+
+
+def _options(args: argparse.Namespace) -> "Options":
+    from matloom.generation import Options
+
+    given = {"top_k": args.top_k} if args.top_k else {}
+    return Options(
+        temperature=args.temperature or 0.0,
+        top_p=args.top_p,
+        repetition_penalty=args.repetition_penalty,
+        seed=args.seed,
+        cache=not args.no_cache,
+        **given,
+    )
+
+
+def _prompts(args: argparse.Namespace, reader: "PromptReader") -> "list[Prompt] | None":
+    """Return None for a conversation, whose prompts are still to come."""
+    given = [each for each in (args.prompt, args.prompts, args.input) if each is not None]
+    if len(given) > 1 or not (given or args.chat):
+        raise MatloomError("Give one of a PROMPT, --prompts FILE and --input FILE, or else --chat.")
+    if args.chat:
+        reader.check_chat()
+    if args.input or not given:
+        return reader.read(args.input, args.tokens) if given else None
+    texts = _lines(args.prompts, reader) if args.prompts else [args.prompt]
+    if args.chat:
+        return reader.conversations([[_said("user", text)] for text in texts], args.tokens)
+    return [prompt for text in texts for prompt in reader.read(text, args.tokens)]
+
+
+def _lines(path: Path, reader: "PromptReader") -> list[str]:
+    from dataclasses import replace
+
+    from matloom.export.readers.text_files import read_texts
+
+    samples = read_texts(path, replace(reader.check_tokenizer(), pairs=False))
+    return [text if isinstance(text, str) else "\t".join(text) for text in samples.values()]
+
+
+def _give_hints(args: argparse.Namespace, reader: "PromptReader") -> None:
+    if reader.template and not (args.chat or reader.model.source):
+        note("This model was tuned to chat, and may not continue a bare prompt. Try --chat.")
+    if args.temperature is None and reader.settings and reader.settings.do_sample:
+        note(
+            "Taking the best token each time. The model's generation_config.json sets do_sample: "
+            f"to sample as it does, pass --temperature {reader.settings.temperature:g}."
         )
+    elif args.top_p and not args.temperature:
+        note("warning: --top-p has no effect unless --temperature is above 0.")
+
+
+def _one(
+    args: argparse.Namespace,
+    net: matloom.Net,
+    reader: "PromptReader",
+    prompts: "list[Prompt]",
+    choices: "Options",
+) -> dict[str, Any]:
+    """Print one text as it comes."""
+    from matloom.generation import Generation, Stream
+
+    stream, text = Stream(Generation(net, reader, prompts, choices)), ""
+    for piece in stream:
+        piece = piece if isinstance(piece, str) else f" {piece}"
         if not args.json:
-            print(args.prompt, end="", flush=True)
-        for piece in pieces:
-            text += piece
-            if not args.json:
-                print(_without_controls(piece), end="", flush=True)
-    show(args, {"text": text} | asdict(net.stats), "")
+            shown = piece.lstrip() if reader.model.source and not text else piece
+            print(_without_controls(shown), end="", flush=True)
+        text += piece
+    if not args.json:
+        print(flush=True)
+        _say_why_it_stopped(
+            stream.stop_reason, stream.tokens, briefly=args.chat and not args.prompt
+        )
+    return {"text": text, "tokens": stream.tokens, "stop_reason": stream.stop_reason}
+
+
+def _several(
+    args: argparse.Namespace,
+    net: matloom.Net,
+    reader: "PromptReader",
+    prompts: "list[Prompt]",
+    choices: "Options",
+) -> dict[str, Any]:
+    """Print the texts in the order of their prompts, once all have stopped."""
+    from matloom.generation import Generation
+
+    generation, texts = Generation(net, reader, prompts, choices), [""] * len(prompts)
+    with progress("tokens", unit="") as bar:
+        for number, piece in generation:
+            texts[number] += piece
+            bar.update(generation.tokens - bar.n)
+    if not args.json:
+        for number, text in enumerate(texts, 1):
+            print(f"{number}. {_without_controls(text.strip())}")
+        _say_why_it_stopped(generation.stop_reason, generation.tokens)
+    figures = {"texts": texts, "tokens": generation.tokens, "stop_reason": generation.stop_reason}
+    return figures | {"stop_reasons": generation.stop_reasons}
+
+
+def _converse(
+    args: argparse.Namespace, net: matloom.Net, reader: "PromptReader", choices: "Options"
+) -> dict[str, Any]:
+    messages, answers = [], []
+    for line in _typed_lines():
+        messages.append(_said("user", line))
+        prompts = reader.conversations([messages], args.tokens)
+        answers.append(_one(args, net, reader, prompts, choices))
+        messages.append(_said("assistant", answers[-1]["text"]))
+    last = answers[-1] if answers else {"text": "", "stop_reason": None}
+    tokens = sum(answer["tokens"] for answer in answers)
+    return last | {"texts": [answer["text"] for answer in answers], "tokens": tokens}
+
+
+def _typed_lines() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        note("Type a message, and press Enter. Ctrl-D ends the conversation.")
+    while True:
+        if at_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _said(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _say_why_it_stopped(reason: str | None, tokens: int, briefly: bool = False) -> None:
+    from matloom.host.generate.sampling import LENGTH
+
+    count = f"{tokens:,} token{'s' * (tokens != 1)}"
+    if reason == LENGTH:
+        note(f"Stopped at the limit, after {count}. For more, raise --tokens.")
+    elif not briefly:
+        note(f"The model stopped by itself, after {count}.")
 
 
 def _without_controls(text: str) -> str:

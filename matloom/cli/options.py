@@ -9,7 +9,10 @@ from matloom.spec.arch import PRESETS
 from matloom.support.errors import MatloomError
 
 DEFAULT_ARCH = "ulx3s-85f"
-DATA_FORMATS = ".npy, .npz, .pt, .safetensors, .csv, or texts in .txt, .tsv, .json or .jsonl"
+DATA_FORMATS = (
+    ".npy, .npz, .pt, .safetensors, .csv; texts in .txt, .tsv, .json or .jsonl; "
+    "or .wav, .flac or a folder of those"
+)
 
 
 def add_arch(parser: argparse.ArgumentParser, default: str | None = DEFAULT_ARCH) -> None:

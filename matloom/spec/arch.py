@@ -10,7 +10,7 @@ from typing import Any
 
 from matloom.support.errors import MatloomError
 
-from . import ddr3
+from . import ddr3, packed
 from .memories import MEMORIES
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -61,6 +61,9 @@ class Arch:
     ethernet: bool = False
     #: Whether each of the array's multipliers gives two products, at the cost of two adders.
     winograd: bool = False
+    #: Whether 4-bit weights stay 4 bits wide in memory. Without the decoder they take 16. It is
+    #: left out of a core that cannot use it.
+    weight_decoder: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -92,6 +95,7 @@ class Arch:
         for rule, holds in (rules | self._memory_rules()).items():
             if not holds:
                 raise MatloomError(f"Arch: {rule}.")
+        object.__setattr__(self, "weight_decoder", self.weight_decoder and _could_decode(self))
 
     def _memory_rules(self) -> dict[str, bool]:
         if self.memory in MEMORIES and MEMORIES[self.memory].own_clock:
@@ -126,6 +130,12 @@ class Arch:
     @property
     def word_bytes(self) -> int:
         return MEMORIES[self.memory].word_bytes
+
+
+def _could_decode(arch: Arch) -> bool:
+    """A column of a tile must be whole bytes of codes, which share one factor."""
+    fits_span = arch.rows % 2 == 0 and packed.SPAN % arch.rows == 0
+    return arch.vector and arch.weight_bits == 16 and fits_span
 
 
 ArchLike = Arch | str | os.PathLike[str]
@@ -227,6 +237,8 @@ def vary(arch: Arch, **changes: Any) -> Arch:
         changes.setdefault("ethernet", False)
     if changes.get("cols", arch.cols) != arch.cols:
         changes.setdefault("lanes", 0)
+    if not _could_decode(arch):
+        changes.setdefault("weight_decoder", True)
     return Arch(**asdict(arch) | changes)
 
 

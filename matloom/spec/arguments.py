@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import fixed, prepare
+from . import fixed, packed, prepare
 from .graph import Ref, refs
 
 MAX_RANK = 32
@@ -96,6 +96,19 @@ def _is_stored(value: Any, *ranks: int) -> bool:
     return is_array(value, "i", *ranks) and value.itemsize <= 2
 
 
+def _is_packed(value: Any) -> bool:
+    if not isinstance(value, packed.PackedWeights) or type(value.depth) is not int:
+        return False
+    for array, terms in ((value.pairs, 2), (value.factors, packed.SPAN)):
+        if not (_is_stored(array, 2) and array.itemsize == 1 and array.size):
+            return False
+        if array.shape != (len(value), -(-value.depth // terms)):
+            return False
+    return bool(
+        packed.FACTOR_MIN <= value.factors.min() <= value.factors.max() <= packed.FACTOR_MAX
+    )
+
+
 def _is_table(value: Any) -> bool:
     return _is_stored(value, 2) and value.itemsize == 2 and value.shape == (fixed.SEGMENTS, 2)
 
@@ -151,7 +164,10 @@ _ON_CORE = _SHAPING | {
     **dict.fromkeys(("shift", "exp_shift"), _SHIFT),
     "keep": either(_CODES, NONE),
     "parts": several(_CODES, least=1),
-    "weight": literal("a matrix of int8 or int16", lambda v: _is_stored(v, 2) and v.size),
+    "weight": either(
+        literal("a matrix of int8 or int16", lambda v: _is_stored(v, 2) and v.size),
+        literal("4-bit codes with their factors", _is_packed),
+    ),
     "codes": literal(
         "an array of int16, or a matrix of int8",
         lambda v: _is_stored(v) and (v.itemsize == 2 or v.ndim == 2),

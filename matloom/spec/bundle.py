@@ -19,10 +19,11 @@ from matloom.support.files import replacing
 from matloom.support.text_table import TextTable, size_text
 
 from .graph import Bounds, Graph, Input, Layer, Masking, Node, Ranges, Ref, Watch
+from .packed import PackedWeights
 from .validate import GraphError, validate
 
-#: Version 2 adds the graph's `ranges`, `by_position`, `separate` and `masking`. Version 1 gets
-#: their defaults.
+#: Version 2 adds the graph's `ranges`, `by_position`, `separate` and `masking`, and 4-bit weights.
+#: Version 1 gets the defaults.
 FORMAT, VERSION = "matloom-bundle", 2
 #: The key of `Bundle.metadata` that holds a language model's generation settings, as JSON.
 GENERATION_KEY = "generation"
@@ -39,6 +40,7 @@ _START = f'{{"__metadata__":{{"format":"{FORMAT}","version":"'.encode()
 
 _RECORDS = {"graph": Graph, "node": Node, "input": Input, "layer": Layer, "ref": Ref}
 _RECORDS |= {"ranges": Ranges, "bounds": Bounds, "watch": Watch, "masking": Masking}
+_RECORDS |= {"packed": PackedWeights}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 Tensors = dict[str, NDArray[Any]]
@@ -72,7 +74,7 @@ class Bundle:
         rows = []
         for node in self.graph.nodes:
             stored = node.args.get("weight", node.args.get("codes"))
-            if isinstance(stored, np.ndarray):
+            if isinstance(stored, np.ndarray | PackedWeights):
                 shape = " x ".join(map(str, stored.shape))
                 rows.append((node.module, node.op, shape, stored.dtype, size_text(stored.nbytes)))
         inputs = ", ".join(f"{i.name}[{', '.join(map(str, i.shape))}]" for i in self.graph.inputs)

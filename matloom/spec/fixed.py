@@ -9,6 +9,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .packed import Weights
+
 Codes = NDArray[np.int16]
 Wide = NDArray[np.int64]
 
@@ -72,9 +74,9 @@ def product(a: NDArray[np.integer], b: NDArray[np.integer]) -> Wide:
     return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
 
 
-def worst_sum(weight: NDArray[np.integer], bias: ArrayLike) -> int:
+def worst_sum(weight: Weights, bias: ArrayLike) -> int:
     """Return the largest magnitude that any input can give a row of `weight` plus its bias."""
-    reach = np.abs(weight, dtype=np.int32).sum(axis=-1, dtype=np.int64) * -CODE_MIN
+    reach = np.abs(weight[:], dtype=np.int32).sum(axis=-1, dtype=np.int64) * -CODE_MIN
     return int(np.max(reach + np.abs(np.asarray(bias, np.int64)), initial=0))
 
 

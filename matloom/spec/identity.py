@@ -3,10 +3,11 @@
     versions       of the link in bits 0 to 7, of the instruction set in 8 to 15, and from bit 16
                    the number of registers, this one included
     FIXED_FIELDS   one register each
-    tag, value     for each other field of `Arch` that does not have its default
+    tag, value     for each other field of `Arch` that does not have its unreported value
 
 So a field that is added to `Arch` leaves every existing bitstream working, provided that its
-default describes those cores. A driver refuses only a core that uses a field it does not know.
+unreported value describes those cores. That is its default, unless `_UNREPORTED` has another.
+A driver refuses only a core that uses a field it does not know.
 """
 
 import zlib
@@ -25,6 +26,8 @@ FIXED_FIELDS = (
     *("rows", "cols", "lanes", "vector", "weight_bits", "accumulator_bits", "block_rows"),
     *("scratchpad_bytes", "prefetch_bytes", "memory", "memory_bytes", "clock_mhz"),
 )
+#: Cores that were built before a field existed have this value of it.
+_UNREPORTED: dict[str, Any] = {"weight_decoder": False}
 #: No identity has fewer registers.
 SHORTEST = 1 + len(FIXED_FIELDS)
 #: As many as one reply can hold.
@@ -59,7 +62,7 @@ def encode_settings(arch: Arch) -> list[int]:
     registers = [_number(name, getattr(arch, name)) for name in FIXED_FIELDS]
     for field in fields(arch):
         value = getattr(arch, field.name)
-        if field.name not in FIXED_FIELDS and value != field.default:
+        if field.name not in FIXED_FIELDS and value != _UNREPORTED.get(field.name, field.default):
             registers += [_tag(field.name), _number(field.name, value)]
     return registers
 
@@ -77,7 +80,7 @@ def decode_settings(registers: Sequence[int]) -> Arch:
         numbers[names[tag]] = number
     settings = {name: _value(name, number) for name, number in numbers.items()}
     try:
-        return Arch(**settings)
+        return Arch(**_UNREPORTED | settings)
     except MatloomError as error:
         raise DeviceError(
             f"The board describes a core that this driver cannot use. {error} {_REBUILD}"

@@ -63,6 +63,8 @@ class Source(enum.IntEnum):
     STREAM8 = 0
     STREAM16 = 1
     SCRATCHPAD = 2
+    #: Codes and factors, which only a core with `Arch.weight_decoder` takes.
+    STREAM4 = 3
 
 
 class Mode(enum.IntEnum):

@@ -23,6 +23,8 @@ MULTIPLIER_CYCLES = 2
 UPDATE_CYCLES = 5
 #: Fewest cycles from the read of the row that swaps a tile in to the next tile's first word.
 RELOAD_CYCLES = 3
+#: From a word of 4-bit codes to its weights. They pass while a tile is held back in any case.
+DECODE_CYCLES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +137,10 @@ class Abilities:
     #: Where a `Matmul` may take its weights from.
     weight_sources: tuple[isa.Source, ...]
 
+    @property
+    def decodes_weights(self) -> bool:
+        return isa.Source.STREAM4 in self.weight_sources
+
 
 @dataclass(frozen=True)
 class ScratchpadSpec:
@@ -228,9 +234,10 @@ class ArraySpec:
     def reach(self) -> int:
         """Cells of a row that share one activation register.
 
-        Four fill an ECP5's DSP tile. Winograd's 17 columns lie in the 85F's three rows of tiles.
+        Four fill an ECP5's DSP tile. Winograd's cells all share one, since each has an adder and a
+        register of its own between that and its multiplier.
         """
-        return 6 if self.winograd else 4
+        return self.cols + 1 if self.winograd else 4
 
     @property
     def priming_cycles(self) -> int:
@@ -250,9 +257,8 @@ class ArraySpec:
 
     @property
     def skew(self) -> tuple[int, int]:
-        """The delays of the last row and of the last column. Winograd's form has a column more."""
-        last_column = self.cols if self.winograd else self.cols - 1
-        return self.row_delay(self.rows - 1), self.column_delay(last_column)
+        """The delays of the last row and of the last column."""
+        return self.row_delay(self.rows - 1), self.column_delay(self.cols - 1)
 
     @property
     def cycles(self) -> int:
@@ -322,6 +328,8 @@ class ComputeSpec:
     timing_registers: int
     #: Cycles that loading a group's records takes beyond a cycle for each word.
     record_gap_cycles: int = 2
+    #: The same for the factors of 4-bit weights.
+    factor_gap_cycles: int = 1
     #: Cycles from one row's total to the next, as `Invert` fetches them.
     invert_fetch_cycles: int = 6
     #: Cycles for which a row keeps an inverter: one for each bit of the quotient, and one more.
@@ -353,6 +361,11 @@ class ComputeSpec:
     def beats(self) -> int:
         """The cycles in which the lanes work through one row of a group of columns."""
         return self.array.cols // self.lanes
+
+    @property
+    def by_lane(self) -> list[int]:
+        """The columns, with those of one lane together. In this order they lie on the chip."""
+        return [n for lane in range(self.lanes) for n in range(lane, self.array.cols, self.lanes)]
 
     @property
     def record_banks(self) -> int:
@@ -460,6 +473,8 @@ def _abilities(arch: Arch) -> Abilities:
         sources.append(isa.Source.STREAM16)
         if arch.vector:
             sources.append(isa.Source.SCRATCHPAD)
+    if arch.weight_decoder:
+        sources.append(isa.Source.STREAM4)
     return Abilities(
         vector_unit=arch.vector,
         gathers=arch.vector,

@@ -17,6 +17,7 @@ from matloom.support.errors import MatloomError
 
 from . import fixed
 from .fixed import Codes
+from .packed import Weights
 
 Result = tuple[Codes, int]
 Integers = NDArray[np.integer]
@@ -26,9 +27,9 @@ _SLAB = 1 << 22
 
 
 def linear(
-    x: Codes, weight: Integers, bias: Integers, multiplier: Integers, shift: Integers
+    x: Codes, weight: Weights, bias: Integers, multiplier: Integers, shift: Integers
 ) -> Result:
-    """x @ weight.T + bias, for an int8 or int16 `weight` of shape [out, in]."""
+    """x @ weight.T + bias, for an int8, int16 or packed `weight` of shape [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
     step = max(1, _SLAB // weight.shape[1])
     slabs = [fixed.product(rows, weight[n : n + step].T) for n in range(0, len(weight), step)]

@@ -101,8 +101,12 @@ def axi_arch(arch: Arch) -> Arch:
 
 
 def signature(arch: Arch) -> int:
-    """Return a digest of all that a memory image depends on, which the clock is not among."""
-    values = [VERSIONS, *identity.encode_settings(replace(arch, clock_mhz=1))]
+    """Return a digest of all that a memory image depends on, which the clock is not among.
+
+    Nor is the weight decoder: a core without one stops at the first instruction that needs it.
+    """
+    essentials = replace(arch, clock_mhz=1, weight_decoder=False)
+    values = [VERSIONS, *identity.encode_settings(essentials)]
     return zlib.crc32(struct.pack(f"<{len(values)}I", *values))
 
 

@@ -2,12 +2,18 @@
 
 import numpy as np
 
-from matloom.spec import fixed
+from matloom.spec import fixed, packed
 from matloom.spec.bundle import Bundle
 from matloom.spec.evaluate import apply, evaluate
 from matloom.spec.graph import Graph, Input, Node, Ref, refs
 
 ONE = np.ones(1)
+
+
+def packed_weights(rng, cols, depth):
+    spans = -(-depth // packed.SPAN)
+    factors = rng.integers(packed.FACTOR_MIN, packed.FACTOR_MAX + 1, (cols, spans))
+    return packed.PackedWeights.from_codes(rng.integers(16, size=(cols, depth)), factors)
 
 
 class Builder:
@@ -147,6 +153,9 @@ class Builder:
         kinds = ("linear", "table", "binary", "view", "view", "softmax", "norm", "affine", "other")
         match self.pick(*kinds, "matmul", "take"):
             case "linear":
+                if self.rng.random() < 0.25:
+                    weight = packed_weights(self.rng, self.size(40), shape[-1])
+                    return self.linear(x, len(weight), weight=weight)
                 return self.linear(x, self.size(40), wide=self.rng.random() < 0.3)
             case "table":
                 return self.table(x)

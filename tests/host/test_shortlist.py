@@ -25,10 +25,10 @@ def test_the_core_keeps_the_best_logits_and_of_equals_the_earliest(core, vocabul
     assert shortlist.worthwhile
     codes = Node("codes", "quantize", {"x": Ref("x"), "scale": np.ones(1)})
     nodes = (codes, *shortlist.keep(Ref("codes")))
-    keeping = Graph((Input("x", "int", (vocabulary,)),), nodes, None)
+    keeping = Graph((Input("x", "int", (1, vocabulary)),), nodes, None)
     workspace = workspace_on("emu", core)
     selection = workspace.add_resident(shortlist.selection(), len(workspace.room) // 2)
-    keep = workspace.prepare(keeping, {"x": np.zeros(vocabulary)})
+    keep = workspace.prepare(keeping, {"x": np.zeros((1, vocabulary))})
     workspace.reset()
     for logits in (
         rng.integers(CODE_MIN, CODE_MAX + 1, vocabulary),
@@ -37,10 +37,10 @@ def test_the_core_keeps_the_best_logits_and_of_equals_the_earliest(core, vocabul
         np.full(vocabulary, CODE_MIN),
         np.arange(vocabulary) + CODE_MIN,
     ):
-        workspace.run(keep, {"x": logits})
+        workspace.run(keep, {"x": logits[None]})
         answer = workspace.run(selection, {})
-        evaluate(keeping, {"x": logits}, states=(states := {}))
+        evaluate(keeping, {"x": logits[None]}, states=(states := {}))
         np.testing.assert_array_equal(answer, evaluate(selection.graph, {}, states=states)[0])
-        tokens, codes = shortlist.read(answer)
+        tokens, codes = shortlist.read(answer[0])
         np.testing.assert_array_equal(tokens, np.sort(best(logits, count)))
         np.testing.assert_array_equal(codes, logits[tokens])

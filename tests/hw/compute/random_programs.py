@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from matloom.spec import fixed, isa, stream
+from matloom.spec import fixed, isa, packed, stream
 from matloom.spec.isa import Mode, Source
+from tests.host.graphs import packed_weights
 from tests.hw.compute.unit_bench import matmul_stream
 
 
@@ -20,10 +21,11 @@ class RandomProgram:
     def matmul(self, **fields):
         arch = self.arch
         sources = [Source.STREAM8] + [Source.STREAM16] * (arch.weight_bits == 16)
-        sources += [Source.SCRATCHPAD] * arch.vector
+        sources += [Source.SCRATCHPAD] * arch.vector + [Source.STREAM4] * arch.weight_decoder
+        source = fields.get("source", Source(self.rng.choice(sources)))
         chosen = {
-            "source": Source(self.rng.choice(sources)),
-            "depth": self._up_to(3 * arch.rows + 1),
+            "source": source,
+            "depth": self._up_to(2 * stream.depth_unit(arch, source) + arch.rows + 1),
             "table": self._flip(),
         }
         instruction = isa.Matmul(**self._shape(chosen | fields))
@@ -32,6 +34,8 @@ class RandomProgram:
             np.iinfo(kind).min, np.iinfo(kind).max + 1, (instruction.cols, instruction.depth), kind
         )
         bits = 15 + np.iinfo(kind).bits
+        if source == Source.STREAM4:
+            weight, bits = packed_weights(self.rng, *weight.shape), 15 + packed.PRODUCT_BITS
         records = self._records(instruction, self._signed(bits, instruction.cols), bits)
         self._add(instruction, matmul_stream(arch, instruction, weight, records))
 
@@ -78,6 +82,8 @@ class RandomProgram:
         for _ in range(rounds):
             for _ in range(4):
                 self.matmul()
+            if self.arch.weight_decoder:
+                self.matmul(source=Source.STREAM4)
             self.split_matmul()
             if self.arch.vector:
                 for mode in (Mode.AFFINE, Mode.ADD, Mode.MUL, Mode.MAXIMUM):
@@ -98,7 +104,7 @@ class RandomProgram:
         shapes = {
             "a": (rows, depth or cols),
             "out": (rows, cols),
-            "b": (cols, depth) if depth else (rows, cols),
+            "b": (cols, depth) if fields.get("source") == Source.SCRATCHPAD else (rows, cols),
         }
         third = arch.scratchpad_codes // 3
         for place, (name, (height, width)) in enumerate(shapes.items()):

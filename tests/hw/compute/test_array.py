@@ -11,7 +11,7 @@ from matloom.spec.machine import machine_of
 from tests.hw.compute.pipeline_bench import run_pipeline
 
 
-@pytest.mark.parametrize("source", Source)
+@pytest.mark.parametrize("source", [Source.STREAM8, Source.STREAM16, Source.SCRATCHPAD])
 @pytest.mark.parametrize(
     ("form", "rows", "cols", "memory"),
     [

@@ -9,6 +9,7 @@ from amaranth import ResetInserter, Signal
 from matloom.sim.emulator import ProgramFault
 from matloom.spec import fixed, isa, stream
 from matloom.spec.isa import Mode, Source
+from matloom.spec.machine import machine_of
 from tests.hw.compute.random_programs import RandomProgram
 from tests.hw.compute.unit_bench import UnitBench, matmul_stream, small_arch
 
@@ -18,6 +19,7 @@ ARCHS = {
     "one-cell": small_arch(rows=1, cols=1, block_rows=2, memory="axi"),
     "wide": small_arch(rows=3, cols=6, lanes=3, accumulator_bits=42, memory="axi"),
     "tall": small_arch(rows=5, cols=2, lanes=2, block_rows=7, memory="axi"),
+    "decoder": small_arch(rows=8, cols=3, lanes=1, block_rows=6, memory="sram"),
     "winograd": small_arch(
         rows=4, cols=6, lanes=2, accumulator_bits=45, memory="axi", winograd=True
     ),
@@ -71,7 +73,7 @@ def test_back_to_back_updates_of_few_rows(rows):
     # One word a tile and one beat a row, so that nothing but the unit's own care spaces them.
     bench = UnitBench(small_arch(rows=1, cols=1, memory="axi"), seed=rows)
     program = RandomProgram(bench)
-    for source in Source:
+    for source in machine_of(bench.arch).abilities.weight_sources:
         program.matmul(rows=rows, cols=2, depth=9, source=source, table=False)
     plain = {"rows": rows, "cols": 9, "uniform": True, "table": False, "masked": False}
     plain |= {"resume": False, "spread_a": False}

@@ -1,0 +1,90 @@
+"""Calibrating an encoder-decoder model of transformers on its own answers."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from matloom.spec.bundle import GENERATION_KEY
+from matloom.support.errors import MatloomError
+
+from .capture.batches import read_calibration
+from .capture.program import first_line
+from .capture.standin import signature_of
+from .readers.generation_config import generation_metadata
+
+DECODER_IDS = "decoder_input_ids"
+#: The tokens of each answer. A trace leaves their number free only if there are several.
+_ANSWER = {"min_new_tokens": 3, "max_new_tokens": 32}
+_GREEDY = {"num_beams": 1, "do_sample": False, "num_return_sequences": 1}
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return bool(has_decoder and hasattr(model, "can_generate") and model.can_generate())
+
+
+def with_decoder_inputs(model: Any, calibration: Any) -> tuple[Any, dict[str, str]]:
+    """Return the calibration, with the decoder's ids if it lacks them, and bundle metadata."""
+    if not is_encoder_decoder(model):
+        return calibration, {}
+    if isinstance(calibration, Iterable) and iter(calibration) is calibration:
+        calibration = list(calibration)  # It is read twice.
+    given = read_calibration(calibration, signature_of(model))
+    is_complete = any(name.startswith(("decoder_", "labels")) for name in given.batches[0])
+    try:
+        start = first_tokens(model, given.batches[0])
+        if not is_complete:
+            calibration = [given.fixed | with_answers(model, x, start) for x in given.batches]
+    except Exception as error:  # the model's own code
+        if is_complete:
+            return calibration, {}
+        raise MatloomError(
+            f"PyTorch cannot run the model's generate() on the calibration: {first_line(error)}\n"
+            f"Give inputs that its encoder accepts, or add {DECODER_IDS} to them."
+        ) from error
+    config = model.generation_config
+    settings = json.loads(generation_metadata(config)[GENERATION_KEY])
+    # Unless the settings fix the language, the model finds it anew for each input.
+    languages = sorted(getattr(config, "lang_to_id", {}).values())
+    forced = {token for _, token in getattr(config, "forced_decoder_ids", None) or ()}
+    is_free = not getattr(config, "language", None) and forced.isdisjoint(languages)
+    places = [languages if is_free and token in languages else [token] for token in start]
+    return calibration, {GENERATION_KEY: json.dumps(settings | {"decoder_start": places})}
+
+
+def first_tokens(model: Any, batch: Mapping[str, torch.Tensor]) -> list[int]:
+    """Return the tokens that transformers gives the decoder to start with, for the first sample."""
+    calls = []
+
+    def note(_: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        calls.append(kwargs[DECODER_IDS][0].tolist())
+
+    sample = {name: x[:1] for name, x in _of_encoder(model, batch).items()}
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        model.generate(**sample, **_GREEDY, max_new_tokens=1, min_length=0)
+    # Any calls before the first with the most tokens only asked for the language.
+    return list(max(calls, key=len))
+
+
+def with_answers(
+    model: Any, batch: Mapping[str, torch.Tensor], start: list[int]
+) -> dict[str, torch.Tensor]:
+    """Return a batch of the encoder's inputs, with the model's greedy answers as the decoder's."""
+    from transformers import GenerationMixin
+
+    inputs = _of_encoder(model, batch)
+    first = torch.tensor([start] * len(next(iter(inputs.values()))), device=model.device)
+    options = _GREEDY | _ANSWER | {"use_cache": True, "return_dict_in_generate": False}
+    # A model's own method may leave the first tokens out of its result.
+    answers = GenerationMixin.generate(model, **inputs, **options, decoder_input_ids=first)
+    return {**batch, DECODER_IDS: answers.cpu()}
+
+
+def _of_encoder(model: Any, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        name: x.to(model.device, model.dtype if x.is_floating_point() else None)
+        for name, x in batch.items()
+        if not name.startswith(("decoder_", "labels"))
+    }

@@ -1,0 +1,97 @@
+"""Rounding a layer's weights so that their errors cancel on inputs like the calibration's.
+
+A layer's inputs are correlated. So the error of one rounded column can be partly made good by the
+columns that are still to be rounded. This is the method of GPTQ (Frantar and others, 2022), in
+the form that needs one Cholesky factor of the inputs' covariance, and no inverse.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..real.values import Array
+from .grids import Grid
+
+#: Columns make up for each other within parts of at most this many, which bounds the memory.
+_MOST_TERMS = 6144
+#: Columns are rounded in blocks of this many. One product passes a block's errors on.
+_BLOCK = 64
+#: If this share of the correlations could be chance, there is nothing to gain from them.
+_MOST_CHANCE = 0.6
+#: Correlations are shrunk by a share, the *doubt*. Otherwise errors grow in directions that the
+#: calibration lacks. On Transformers' layers, with inputs of another kind than the calibration's,
+#: the best doubt was this multiple of the root of the share of chance, within these limits.
+_DOUBT_FOR_CHANCE = 1.5
+_LEAST_DOUBT, _MOST_DOUBT = 0.05, 0.85
+
+
+class _Part(NamedTuple):
+    #: Terms of the sum, the one with the most energy last.
+    terms: Array
+    #: [i, j] is the share of term j's error that term i makes good, for j after i.
+    feedback: Array
+
+
+class Compensation:
+    """What a layer's inputs allow, worked out once for all layers that read them."""
+
+    def __init__(self, rows: Array, least_doubt: float = 0.0) -> None:
+        """`rows` are the inputs, less any mean that a bias takes back."""
+        #: The mean square of each term.
+        self.energy = np.square(rows).mean(axis=0, dtype=np.float64)
+        # A term that the calibration never wakes has no say.
+        terms = np.flatnonzero(self.energy > 0)
+        pieces = np.array_split(terms, max(1, -(-len(terms) // _MOST_TERMS)))
+        parts = (self._part(rows, piece, max(least_doubt, _LEAST_DOUBT)) for piece in pieces)
+        self._parts = [part for part in parts if part is not None]
+
+    def _part(self, rows: Array, terms: Array, least_doubt: float) -> _Part | None:
+        if len(terms) < 2:
+            return None
+        terms = terms[np.argsort(self.energy[terms], kind="stable")]
+        sizes = np.sqrt(self.energy[terms]).astype(np.float32)
+        units = rows.take(terms, axis=1) / sizes
+        correlations = units.T @ units / len(rows)
+        chance = _chance_share(units, correlations)
+        if chance > _MOST_CHANCE:
+            return None
+        doubt = np.clip(_DOUBT_FOR_CHANCE * np.sqrt(max(chance, 0)), least_doubt, _MOST_DOUBT)
+        correlations *= 1 - float(doubt)
+        np.fill_diagonal(correlations, 1)
+        # NumPy would work in double precision, which takes twice the time and the memory.
+        lower = torch.linalg.cholesky(torch.from_numpy(correlations)).numpy()
+        lower *= sizes[:, None]
+        return _Part(terms, np.ascontiguousarray((lower / lower.diagonal()).T))
+
+    def round(self, weights: Array, grid: Grid) -> Array:
+        """Return weights on the grid. Those that are zero stay so."""
+        rounded = grid.nearest(weights)
+        for terms, feedback in self._parts:
+            # A row for each term. Each becomes that term's errors, once it has been rounded.
+            columns = weights.T[terms].astype(np.float32, order="C")
+            results = np.empty_like(columns)
+            for stop in range(len(terms), 0, -_BLOCK):
+                start = max(stop - _BLOCK, 0)
+                owed = feedback[start:stop, stop:] @ columns[stop:]
+                for i in reversed(range(start, stop)):
+                    nearby = feedback[i, i + 1 : stop] @ columns[i + 1 : stop]
+                    wanted = np.where(columns[i] == 0, 0, columns[i] + owed[i - start] + nearby)
+                    results[i] = grid.nearest(wanted, terms[i])
+                    columns[i] -= results[i]
+            rounded[:, terms] = results.T
+        return rounded
+
+
+def _chance_share(units: Array, correlations: Array) -> float:
+    """Return how much of the correlations' energy is chance (Schäfer and Strimmer, 2005).
+
+    It is near 1 for independent inputs, however few the rows.
+    """
+    count, terms = units.shape
+    squares = np.square(units)
+    # Over all pairs of different terms: their products' mean square, and their squared mean.
+    every_pair = np.square(squares.sum(axis=1, dtype=np.float64)).sum()
+    products = (every_pair - np.square(squares).sum(dtype=np.float64)) / count
+    found = np.square(correlations).sum(dtype=np.float64) - terms
+    return float((products - found) / ((count - 1) * found)) if count > 2 and found > 0 else 1.0

@@ -1,0 +1,214 @@
+"""Rounding the weights of every layer, in one sweep through the model.
+
+The calibration batches go through the real graph side by side, an operator at a time. So only one
+layer's inputs and their covariance are held at once.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TextIO
+
+import numpy as np
+from tqdm import tqdm
+
+from matloom.spec import fixed, packed
+from matloom.spec.packed import Weights
+
+from ..real.arithmetic import stored_weight
+from ..real.evaluate import Dimensions, Inputs, one_by_one
+from ..real.values import Array, Value, identity, order
+from . import weights
+from .calibrate import ENOUGH_ROWS, Statistics, typical_sizes
+from .compensation import Compensation
+from .grids import grid_for
+from .scales import Scales
+
+#: Batches are left out if the inputs of one layer would have more values than this, 128 MiB.
+_MOST_VALUES = 1 << 25
+#: Rows past this many tell little more of a covariance.
+_MOST_ROWS = 1 << 14
+#: The rows on which a 4-bit layer's error is measured.
+_TRIED_ROWS = 256
+#: This share of a 4-bit model's weights may keep 8 bits. It costs 0.3 bits a weight.
+_WIDER_SHARE = float(os.environ.get("WIDER", 0.08))
+#: An embedding is read row by row, where errors cannot cancel. So a head that shares its weights
+#: trusts the correlations less.
+_TIED_DOUBT = float(os.environ.get("TIED", 0.1))
+#: The sums of a small core.
+_SMALL_SUM_BITS = 32
+
+
+class Folded(NamedTuple):
+    """A linear layer in terms of its input's codes."""
+
+    weight: Array
+    #: The real value of a weight of 1 times a code of 1.
+    unit: Array
+    #: For each row, in that unit: the bias, and one code of the result.
+    offset: Array
+    resolution: Array
+
+
+def fold(layer: Value, scales: Scales) -> Folded:
+    """Take the scales of the input's channels into the weights' columns."""
+    weight, gain, rows = layer["weight"], layer["gain"], len(layer["weight"])
+    if not gain.all():
+        weight, gain = weight * (gain != 0).reshape(-1, 1), np.where(gain == 0, 1.0, gain)
+    step = scales[layer["x"]].min()
+    ratios = scales[layer["x"]] / step
+    if ratios.size > 1:
+        weight = weight * ratios.astype(np.float32)
+    unit = step * gain
+    offset = np.broadcast_to(layer["bias"] / unit, rows)
+    return Folded(weight, unit, offset, np.broadcast_to(scales[layer] / np.abs(unit), rows))
+
+
+class Rounded(NamedTuple):
+    """Weights as the core holds them."""
+
+    codes: Weights
+    #: The value of one code, for each row.
+    steps: Array
+    #: Of weights that are looked up or shared: each step is a whole number of these.
+    step_unit: float
+    #: With 4 bits: the error's energy over the result's.
+    error: float
+
+
+class Rounding:
+    """The rounded weights of each layer and embedding. Those that share weights get the same."""
+
+    def __init__(
+        self, values: Sequence[Value], statistics: Statistics, scales: Scales,
+        bits: Callable[[Value], int],
+    ) -> None:  # fmt: skip
+        self._statistics, self._scales, self._bits = statistics, scales, bits
+        self._users: dict[Any, list[Value]] = defaultdict(list)
+        for value in values:
+            if stored_weight(value) is not None:
+                self._users[self._key(value)].append(value)
+        self._rounded: dict[Any, Rounded] = {}
+
+    def __getitem__(self, value: Value) -> Rounded:
+        return self._rounded[self._key(value)]
+
+    def sweep(self, batches: Sequence[Inputs], dimensions: Dimensions, progress: TextIO) -> None:
+        """Round all weights. A bar shows on `progress`, if that is a terminal."""
+        readers: dict[Value, list[Value]] = defaultdict(list)
+        for users in self._users.values():
+            if layer := self._compensable(users):
+                readers[layer["x"]].append(layer)
+        bar = {"unit": "layer", "delay": 1, "disable": None, "leave": False, "file": progress}
+        with tqdm(desc="rounding", total=len(self._users), **bar) as shown:
+            for x, rows in self._inputs(list(readers), batches, dimensions):
+                self._round_readers(readers[x], rows)
+                shown.update(len(readers[x]))
+            for key, (first, *_) in self._users.items():
+                if key not in self._rounded:
+                    self._rounded[key] = self._round(first, self._bits(first))
+                    shown.update()
+        self._widen_the_worst()
+
+    def _key(self, value: Value) -> Any:
+        if value.op == "linear" and not self._scales.is_shared(value):
+            return value
+        return identity(self._matrix(value)), self._bits(value)
+
+    def _matrix(self, value: Value) -> Array:
+        is_layer = value.op == "linear"
+        return fold(value, self._scales).weight if is_layer else np.asarray(value["table"])
+
+    def _compensable(self, users: Sequence[Value]) -> Value | None:
+        """Return the one layer by whose inputs these weights can be rounded."""
+        layers = [user for user in users if user.op == "linear"]
+        if len(layers) != 1 or self._bits(layers[0]) == 16:
+            return None
+        return layers[0] if self._statistics.moments[layers[0]["x"]].rows >= ENOUGH_ROWS else None
+
+    def _inputs(
+        self, wanted: Sequence[Value], batches: Sequence[Inputs], dimensions: Dimensions
+    ) -> Iterator[tuple[Value, Array]]:
+        """Yield each value, in the order of computation, with its rows from all batches."""
+        ranges = self._statistics.moments
+        largest = max((ranges[x].values for x in wanted), default=1)
+        chosen = batches[:: -(-largest // _MOST_VALUES)]
+        values, remaining = order(wanted[::-1]), set(wanted)
+        runs = [one_by_one(values, batch, dimensions) for batch in chosen]
+        random = np.random.default_rng(0)
+        for value, *arrays in zip(values, *runs, strict=True):
+            if value in remaining:
+                rows = np.concatenate([x.reshape(-1, x.shape[-1]) for x in arrays])
+                if len(rows) > _MOST_ROWS:
+                    rows = rows[random.choice(len(rows), _MOST_ROWS, replace=False)]
+                yield value, rows
+
+    def _round_readers(self, layers: Sequence[Value], rows: Array) -> None:
+        x = layers[0]["x"]
+        weighing = np.sqrt(typical_sizes(np.square(rows).sum(axis=1, dtype=np.float64)))
+        known: dict[tuple[bool, bool], tuple[Compensation, Array]] = {}
+        for layer in layers:
+            key = self._key(layer)
+            has_bias, is_tied = kind = bool(layer["bias"].any()), len(self._users[key]) > 1
+            if kind not in known:
+                mean = self._statistics.moments[x].mean * has_bias
+                codes = (rows - mean.astype(np.float32)) / self._scales[x].astype(np.float32)
+                codes *= weighing.astype(np.float32)[:, None]
+                tried = codes[:: -(-len(codes) // _TRIED_ROWS)]
+                known[kind] = Compensation(codes, _TIED_DOUBT * is_tied), tried
+            self._rounded[key] = self._round(layer, self._bits(layer), *known[kind])
+
+    def _round(
+        self,
+        value: Value,
+        bits: int,
+        compensation: Compensation | None = None,
+        tried: Array | None = None,
+    ) -> Rounded:
+        weight = self._matrix(value)
+        steps, step_unit = self._steps(value, weight, bits)
+        wanted = weights.in_steps(weight, steps, bits)
+        grid = grid_for(wanted, bits, compensation and compensation.energy)
+        rounded = compensation.round(wanted, grid) if compensation else grid.nearest(wanted)
+        if compensation and bits == 8 and not self._fits_small_core(value, rounded, steps):
+            nearest = grid.nearest(wanted)
+            rounded = nearest if self._fits_small_core(value, nearest, steps) else rounded
+        error = _error(wanted, rounded, steps, tried) if bits == packed.CODE_BITS else 0.0
+        return Rounded(grid.stored(rounded), steps, step_unit, error)
+
+    def _steps(self, value: Value, weight: Array, bits: int) -> tuple[Array, float]:
+        if self._key(value) is not value:
+            coded, unit = weights.coded_steps(weight, bits)
+            return coded * unit, unit
+        _, _, offset, resolution = fold(value, self._scales)
+        coarsest = np.where(offset == 0, np.inf, resolution / 16)
+        steps, exact = weights.row_steps(weight, bits, coarsest)
+        code_bits = packed.PRODUCT_BITS if bits == packed.CODE_BITS else bits
+        steps = np.maximum(steps, weights.power_above(np.abs(offset) / 2.0 ** (22 + code_bits)))
+        return weights.narrowed(weight, steps, exact, offset) if bits == 8 else steps, 0.0
+
+    def _fits_small_core(self, layer: Value, codes: Array, steps: Array) -> bool:
+        bias = np.rint(fold(layer, self._scales).offset / steps).clip(-(2**62), 2**62)
+        return fixed.worst_sum(codes.astype(np.int8), bias) < 1 << (_SMALL_SUM_BITS - 1)
+
+    def _widen_the_worst(self) -> None:
+        """Give 8 bits to the 4-bit layers that lose most for their size."""
+        narrow = {
+            key: each for key, each in self._rounded.items()
+            if isinstance(each.codes, packed.PackedWeights)
+        }  # fmt: skip
+        room = _WIDER_SHARE * sum(each.codes.size for each in narrow.values())
+        for key in sorted(narrow, key=lambda key: -narrow[key].error / narrow[key].codes.size):
+            if narrow[key].error and narrow[key].codes.size <= room:
+                room -= narrow[key].codes.size
+                self._rounded[key] = self._round(self._users[key][0], 8)
+
+
+def _error(wanted: Array, rounded: Array, steps: Array, inputs: Array | None) -> float:
+    """Return the error's share of the result, on some inputs or else in the weights themselves."""
+
+    def energy(matrix: Array) -> float:
+        results = matrix if inputs is None else matrix @ inputs.T
+        return float(np.square(results).sum(axis=1, dtype=np.float64) @ np.square(steps))
+
+    return energy(rounded - wanted) / max(energy(wanted), 1e-300)

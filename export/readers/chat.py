@@ -1,0 +1,103 @@
+"""The chat template that a bundle carries: it turns a conversation into a model's prompt."""
+
+import importlib
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from matloom.support.errors import MatloomError
+
+from .arrays import Array
+from .limits import summary
+from .text import Tokenizer
+
+#: The key of `Bundle.metadata`. Stored bundles depend on it.
+TEMPLATE_KEY = "chat_template"
+
+#: A real template takes milliseconds. The rest is for starting Python on a busy computer.
+_MOST_SECONDS = 20
+#: So many turns of calibration text are also shown to the model as conversations.
+_CALIBRATED_TURNS = 8
+#: Those turns are cut to this many tokens.
+_TURN_TOKENS = 32
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A Jinja template from a model's folder. It is a stranger's code, so it runs in a sandbox."""
+
+    source: str
+    #: The tokenizer's special tokens, such as `eos_token`, which the template may use.
+    variables: Mapping[str, Any]
+
+    def to_metadata(self) -> dict[str, str]:
+        return {TEMPLATE_KEY: json.dumps(asdict(self), default=str)}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> Self | None:
+        if TEMPLATE_KEY not in metadata:
+            return None
+        try:
+            stored = json.loads(metadata[TEMPLATE_KEY])
+            return cls(str(stored["source"]), dict(stored["variables"]))
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise MatloomError(
+                f"The bundle's chat template is damaged ({summary(error)}). Export it again."
+            ) from error
+
+    def render(self, conversations: Sequence[Sequence[Message]]) -> list[str]:
+        """Return the prompt of each conversation, up to the start of the assistant's next turn."""
+        importlib.import_module("jinja2")  # so that the commands can name the missing package
+        try:
+            job = json.dumps(asdict(self) | {"conversations": conversations}, default=dict)
+        except (TypeError, ValueError) as error:
+            raise MatloomError(f"A message must hold only text and numbers: {error}.") from error
+        # A process of its own can be stopped, whatever the template loops over.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("chat_sandbox.py"))]
+        try:
+            done = subprocess.run(
+                command, input=job, capture_output=True, encoding="utf-8", timeout=_MOST_SECONDS
+            )
+        except subprocess.TimeoutExpired as error:
+            raise _failure(f"it ran for over {_MOST_SECONDS} seconds") from error
+        if done.returncode:
+            raise _failure(done.stderr.strip().rpartition("\n")[2][:300] or "it was stopped")
+        return [str(prompt) for prompt in json.loads(done.stdout)]
+
+
+def _failure(cause: str) -> MatloomError:
+    return MatloomError(
+        f"The model's chat template cannot render this conversation: {cause.rstrip('.')}. Check "
+        "the roles and their order, or give the model a plain prompt."
+    )
+
+
+def as_conversations(
+    texts: Mapping[str, Array], tokenizer: Tokenizer | None, metadata: Mapping[str, str]
+) -> list[dict[str, Array]]:
+    """Return a batch of some calibration texts as turns of a chat, if the model has a template.
+
+    A template's own tokens can have far larger activations than any word has.
+    """
+    template = ChatTemplate.from_metadata(metadata)
+    if not (template and tokenizer and tokenizer.reads_text):
+        return []
+    ids = texts["input_ids"]
+    shown = texts.get("attention_mask", np.ones_like(ids)) != 0
+    rows = np.linspace(0, len(ids) - 1, _CALIBRATED_TURNS).astype(int)
+    turns = [tokenizer.text(ids[row][shown[row]][:_TURN_TOKENS].tolist()) for row in rows]
+    asked = [[{"role": "user", "content": turn}] for turn in turns[0::2]]
+    try:
+        prompts = template.render(asked)
+    except MatloomError:
+        return []  # A chat will say what is wrong with the template.
+    whole = [prompt + answer for prompt, answer in zip(prompts, turns[1::2], strict=True)]
+    return [tokenizer.pad(tokenizer.rows(whole, marks=False))]
