@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from matloom.spec.bundle import GENERATION_KEY
+from matloom.spec.bundle import DECODER_IDS, GENERATION_KEY
 from matloom.support.errors import MatloomError
 
 from .capture.batches import read_calibration
@@ -14,7 +14,6 @@ from .capture.program import first_line
 from .capture.standin import signature_of
 from .readers.generation_config import generation_metadata
 
-DECODER_IDS = "decoder_input_ids"
 #: The tokens of each answer. A trace leaves their number free only if there are several.
 _ANSWER = {"min_new_tokens": 3, "max_new_tokens": 32}
 _GREEDY = {"num_beams": 1, "do_sample": False, "num_return_sequences": 1}
@@ -52,6 +51,12 @@ def with_decoder_inputs(model: Any, calibration: Any) -> tuple[Any, dict[str, st
     is_free = not getattr(config, "language", None) and forced.isdisjoint(languages)
     places = [languages if is_free and token in languages else [token] for token in start]
     return calibration, {GENERATION_KEY: json.dumps(settings | {"decoder_start": places})}
+
+
+def answered(model: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Return NumPy arrays for the encoder, with the model's answers to them for the decoder."""
+    batches, _ = with_decoder_inputs(model, dict(arrays))
+    return {**arrays, DECODER_IDS: batches[0][DECODER_IDS].numpy()}
 
 
 def first_tokens(model: Any, batch: Mapping[str, torch.Tensor]) -> list[int]:

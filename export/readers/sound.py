@@ -1,6 +1,7 @@
 """Sound files, as the features that a speech model takes. This needs no torch."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -101,6 +102,9 @@ def _samples(path: Path, rate: int) -> Array:
 
     blocks = []
     with reading(path, "sound"), path.open("rb") as opened, soundfile.SoundFile(opened) as sound:
+        # libsndfile reads what there is, and only logs that the header promised more.
+        if re.search(r"(?m)^data : \d+ \(should be", sound.extra_info):
+            warnings.warn(f"{path} may be cut short: its header counts more sound.", stacklevel=2)
         resampler = soxr.ResampleStream(sound.samplerate, rate, 1)
         while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
             blocks.append(resampler.resample_chunk(block.mean(axis=1)))

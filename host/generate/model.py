@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matloom.spec import operators
+from matloom.spec.bundle import DECODER_IDS
 from matloom.spec.graph import Graph, Input, Ref
 from matloom.spec.prepare import DTYPES
 from matloom.spec.signature import Arrays, bind, example_shapes
@@ -24,7 +25,7 @@ class LanguageModel:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        has_encoder = any(spec.name == f"{DECODER}input_ids" for spec in graph.inputs)
+        has_encoder = any(spec.name == DECODER_IDS for spec in graph.inputs)
         self._prefix = DECODER if has_encoder else ""
         own = [spec for spec in graph.inputs if spec.name.startswith(self._prefix)]
         #: The encoder's inputs, if there is one.

@@ -6,17 +6,22 @@ from typing import Any
 import numpy as np
 
 from matloom.export.readers.data import Data, as_arguments, read_input
-from matloom.spec.bundle import Bundle
+from matloom.spec.bundle import DECODER_IDS, Bundle
 from matloom.spec.graph import Graph
 from matloom.spec.nesting import flatten, holds_arrays
 from matloom.spec.signature import Arrays, bind
 from matloom.support.errors import MatloomError
 
 
-def read_inputs(path: str, bundle: Bundle, trust: bool) -> Arrays:
-    """Return the bundle's inputs by name. Those that the file lets be mapped are not yet read."""
+def read_inputs(path: str, bundle: Bundle, trust: bool, model: Any = None) -> Arrays:
+    """Return the bundle's inputs by name. Those that the file lets be mapped are not yet read.
+
+    If the file has only an encoder's inputs, the `model` gives its own answers as the decoder's.
+    """
     names = [spec.name for spec in bundle.graph.inputs]
     data = read_input(path, bundle.metadata, trust=trust)
+    if _lacks_decoder_inputs(data, names):
+        data = _with_answers(path, data, names, model)
     args, kwargs = as_arguments(_with_flat_names(data, bundle.graph), names)
     if args and len(args) < len(names):
         raise MatloomError(
@@ -28,6 +33,23 @@ def read_inputs(path: str, bundle: Bundle, trust: bool) -> Arrays:
     zeros = {i.name: np.bool_(0) if i.kind == "bool" else np.int64(0) for i in bundle.graph.inputs}
     bind(bundle.graph, [{n: np.broadcast_to(zeros[n], x.shape) for n, x in arrays.items()}], {})
     return arrays
+
+
+def _lacks_decoder_inputs(data: Data, names: list[str]) -> bool:
+    is_whole = DECODER_IDS in data if isinstance(data, dict) else isinstance(data, tuple)
+    return DECODER_IDS in names and not is_whole
+
+
+def _with_answers(path: str, data: Data, names: list[str], model: Any) -> Data:
+    if not hasattr(model, "generate"):
+        raise MatloomError(
+            f"The model has a decoder, and {path} has no {DECODER_IDS} for it. For the model's "
+            "answer, use `matloom generate` with --input or --prompts."
+        )
+    from matloom.export.decoders import answered
+
+    named = data if isinstance(data, dict) else {names[0]: data}
+    return answered(model, {name: x for name, x in named.items() if name in names})
 
 
 def _with_flat_names(data: Data, graph: Graph) -> Data:

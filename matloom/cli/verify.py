@@ -43,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
         sources = args.model, args.weights, args.bundle, args.input, args.arch
         options.check_output(args.report, *sources)
     bundle = matloom.load(args.bundle)
-    arrays = read_inputs(args.input, bundle, args.trust)
     model = load_model(args.model, args.weights, trust=args.trust).model
+    arrays = read_inputs(args.input, bundle, args.trust, model)
     with matloom.connect(args.on, args.arch, waveform=args.waveform) as device:
         net = device.load(bundle)
         with progress("comparing", unit="") as bar:

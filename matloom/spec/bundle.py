@@ -27,6 +27,8 @@ from .validate import GraphError, validate
 FORMAT, VERSION = "matloom-bundle", 2
 #: The key of `Bundle.metadata` that holds a language model's generation settings, as JSON.
 GENERATION_KEY = "generation"
+#: A graph with an input of this name is of an encoder-decoder model.
+DECODER_IDS = "decoder_input_ids"
 
 #: Twice the memory of the largest core.
 MAX_FILE_BYTES = 4 << 30

@@ -1,0 +1,190 @@
+"""Chat, several prompts at once and 4-bit weights, on one tiny Llama with a chat template."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import transformers
+
+import matloom
+from matloom.cli import main
+from matloom.export.readers import chat
+from matloom.export.readers.chat import ChatTemplate
+from matloom.host.generate.model import LanguageModel
+from matloom.host.generate.predictor import Demands, Predictor
+from matloom.host.generate.steps import Steps
+from matloom.host.schedule import lay_out
+from matloom.spec.arch import Arch
+from matloom.spec.evaluate import evaluate
+from matloom.spec.packed import PackedWeights
+from tests.export.readers import folders
+
+TEMPLATE = """{% for message in messages %}
+    {% if message.role == "tool" %}{{ raise_exception("No tools here") }}{% endif %}
+{{ cls_token }} {{ message.role[0] }} : {% generation %}{{ message.content }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt %}{{ cls_token }} a :{% endif %}"""
+ROTARY = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+PROMPTS = ["a b", "c d e f g h i j k", "z", "q r s t"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Four heads share two of keys and values, and the rotary factors change past 40 tokens."""
+    folder = tmp_path_factory.mktemp("chat") / "model"
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"max_position_embeddings": 40, "rope_parameters": ROTARY}
+    folders.save(folder, "LlamaForCausalLM", **sizes, tie_word_embeddings=True, eos_token_id=None)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    letters = np.random.default_rng(0).choice(folders.WORDS[5:31], (8, 20))
+    (folder / "texts.txt").write_text("\n".join(map(" ".join, letters)))
+    words = "--calibrate", folder / "texts.txt", "--weight-bits", 4, "-o", folder / "model.loom"
+    assert main(["export", f"hf:{folder}", *map(str, words)]) == 0
+    return folder
+
+
+@pytest.fixture
+def bundle(folder):
+    return matloom.load(folder / "model.loom")
+
+
+@pytest.fixture
+def net(bundle):
+    with matloom.connect("emu") as device:
+        yield device.load(bundle)
+
+
+def said(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+
+
+def logits(graph, ids):
+    return evaluate(graph, LanguageModel(graph).inputs(ids, len(ids)))[0]["logits"][0]
+
+
+def test_a_conversation_becomes_the_ids_that_transformers_gives(folder, net):
+    messages = said("a b", "c", "d e")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    wanted = tokenizer.decode(list(matloom.generate(net, ids, 4)), skip_special_tokens=True)
+    answer = matloom.generate(net, messages, 4)
+    assert answer.stop_reason is None
+    assert "".join(answer) == wanted != ""
+    assert (answer.tokens, answer.stop_reason) == (4, "length")
+
+
+def test_a_second_turn_computes_only_what_is_new(net):
+    first = "a b c d e f g h i j k l m n o"
+    messages = said(first, "".join(matloom.generate(net, said(first), 2)), "p")
+    kept = "".join(matloom.generate(net, messages, 2)), net.stats.macs
+    net(input_ids=[[1]], attention_mask=[[1]])  # which writes over the keys and values
+    afresh = "".join(matloom.generate(net, messages, 2)), net.stats.macs
+    assert kept[0] == afresh[0]
+    assert kept[1] < 0.7 * afresh[1]
+
+
+def test_the_command_holds_a_conversation(cli, folder, net, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a b\n\nc\n"))
+    figures = cli("generate", folder / "model.loom", "--chat", "--tokens", 2, "--json").json
+    first = "".join(matloom.generate(net, said("a b"), 2))
+    assert figures["texts"] == [first, "".join(matloom.generate(net, said("a b", first, "c"), 2))]
+    assert figures["tokens"] == 4
+
+
+def test_the_command_hints_at_the_template_and_says_why_it_stopped(cli, folder):
+    result = cli("generate", folder / "model.loom", "--tokens", 1, "a b")
+    assert "Try --chat" in result.err and "raise --tokens" in result.err
+
+
+def test_several_prompts_get_their_own_tokens_and_end_at_different_times(cli, bundle, tmp_path):
+    with matloom.connect("emu") as device:
+        ids = [2, *map(folders.WORDS.index, PROMPTS[0].split()), 3]
+        end = list(matloom.generate(device.load(bundle), ids, 2))[-1]
+    settings = {"generation": f'{{"eos_token_id": {end}}}'}
+    replace(bundle, metadata=bundle.metadata | settings).save(path := tmp_path / "ends.loom")
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    options = "--tokens", 4, "--json"
+    together = cli("generate", path, "--prompts", tmp_path / "prompts.txt", *options).json
+    alone = [cli("generate", path, prompt, *options).json for prompt in PROMPTS]
+    assert together["texts"] == [each["text"] for each in alone]
+    assert together["stop_reasons"] == [each["stop_reason"] for each in alone]
+    assert set(together["stop_reasons"]) == {"end", "length"}
+
+
+def test_on_the_rtl_several_texts_have_the_graphs_logits_and_share_the_weights(bundle):
+    texts, model = [[5, 6, 7], [8], [9, 10, 11, 12, 13]], LanguageModel(bundle.graph)
+    with matloom.connect("verilator") as device:
+        predict = Predictor(device.load(bundle), model, Demands(5, 8, len(texts)), {})
+        assert predict.slots == len(texts)
+        for text, (tokens, found) in zip(texts, predict(texts, {}), strict=True):
+            np.testing.assert_array_equal(found, logits(bundle.graph, text)[-1, tokens])
+
+
+def test_heads_that_share_keys_and_values_store_them_once(bundle):
+    steps = Steps(LanguageModel(bundle.graph), lay_out(bundle.graph, Arch()), 8)
+    assert [state.args["shape"] for state in steps.states] == [(32, 2 * 16)] * 2
+
+
+def test_the_tied_head_is_stored_once_in_4_bits(bundle):
+    head = [node.args["weight"] for node in bundle.graph.nodes if node.op == "linear"][-1]
+    assert isinstance(head, PackedWeights)
+    assert len(lay_out(bundle.graph, Arch()).tied) == 1
+    wide = lay_out(bundle.graph, Arch(weight_decoder=False))
+    assert not wide.tied and wide.size > lay_out(bundle.graph, Arch()).size + head.size
+
+
+def test_the_cache_follows_rotary_factors_that_depend_on_the_length(net):
+    ids = np.random.default_rng(0).integers(5, 31, 43).tolist()
+    predict = Predictor(net, LanguageModel(net.bundle.graph), Demands(5, 43, texts=2), {})
+    for length in (32, 33, 41, 42):
+        texts = [ids[:length], ids[:3]]
+        for text, (tokens, found) in zip(texts, predict(texts, {}), strict=True):
+            np.testing.assert_array_equal(found, logits(net.bundle.graph, text)[-1, tokens])
+
+
+def test_top_p_and_a_repetition_penalty_replace_the_models_own(net):
+    greedy = list(matloom.generate(net, [5], 6))
+    assert list(matloom.generate(net, [5], 6, temperature=50, top_p=1e-6, seed=0)) == greedy
+    assert list(matloom.generate(net, [5], 6, temperature=50, seed=0)) != greedy
+    assert len({5, *matloom.generate(net, [5], 12, repetition_penalty=1e6)}) == 13
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (TEMPLATE, "No tools here"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% if %}", "Expected an expression"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "ran for",
+        ),
+    ],
+)
+def test_a_template_that_fails_or_strays_is_stopped_and_explained(source, cause, monkeypatch):
+    if cause == "ran for":
+        monkeypatch.setattr(chat, "_MOST_SECONDS", 0.5)
+    with pytest.raises(matloom.MatloomError, match=cause):
+        ChatTemplate(source, {}).render([[{"role": "tool", "content": "a"}]])
+
+
+def test_a_message_stays_text():
+    text = "{{ 7 * 7 }} \u20ac <b> \ud800"
+    rendered = ChatTemplate("{{ messages[0].content }}", {}).render([said(text)])
+    assert rendered == [text]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "Give one of"),
+        (["a", "--prompts", "x"], "Give one of"),
+        (["--input", "x"], "no encoder"),
+    ],
+)
+def test_the_command_names_what_it_lacks(cli, folder, words, cause):
+    result = cli("generate", folder / "model.loom", *words)
+    assert result.status == 2 and cause in result.err

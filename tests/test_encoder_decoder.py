@@ -1,0 +1,140 @@
+"""Encoder-decoder models: exported from the encoder's inputs, and encoded once for each text."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+
+import matloom
+from matloom.cli import main
+from matloom.export.readers.data import read_input
+from matloom.host.generate.model import LanguageModel
+from matloom.host.generate.predictor import Demands, Predictor
+from matloom.spec.evaluate import evaluate
+from tests.export.readers import folders
+
+LANGUAGES = {"<|en|>": 31, "<|fr|>": 32}
+
+
+def export(folder, calibration, *options):
+    words = "--calibrate", calibration, *options, "-o", folder / "model.loom"
+    assert main(["export", f"hf:{folder}", *map(str, words)]) == 0
+    return matloom.load(folder / "model.loom")
+
+
+def hum(path, seconds, seed):
+    noise = np.random.default_rng(seed).normal(0, 0.01, int(8000 * seconds))
+    soundfile.write(path, noise + np.sin(np.arange(len(noise)) * (seed + 1) / 9) / 4, 8000)
+
+
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    """A model whose window is one second."""
+    folder = tmp_path_factory.mktemp("speech") / "model"
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "num_mel_bins": 8, "max_source_positions": 50, "init_std": 0.4}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 16}
+    marks = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 2}
+    config = transformers.WhisperConfig(
+        vocab_size=len(folders.WORDS), max_target_positions=40, **sizes, **marks
+    )
+    config.begin_suppress_tokens = None
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(folder)
+    settings = {"lang_to_id": LANGUAGES, "no_timestamps_token_id": 34, "is_multilingual": True}
+    (folder / "generation_config.json").write_text(json.dumps(marks | settings))
+    transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(folder)
+    (folder / "sounds").mkdir()
+    for seed in range(3):
+        hum(folder / "sounds" / f"{seed}.wav", 0.9, seed)
+    return folder, export(folder, folder / "sounds", "--wide-weights")
+
+
+def test_a_recording_gives_the_tokens_of_transformers_window_by_window(speech, tmp_path):
+    folder, bundle = speech
+    assert json.loads(bundle.metadata["generation"])["decoder_start"] == [[2], [31, 32], [34]]
+    hum(path := tmp_path / "long.flac", 1.7, seed=1)
+    windows = torch.tensor(read_input(path, bundle.metadata)["input_features"])
+    assert len(windows) == 2
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
+    wanted = [model.generate(x[None], max_new_tokens=4)[0].tolist() for x in windows]
+    with matloom.connect("emu") as device:
+        net = device.load(bundle)
+        assert list(matloom.generate(net, path, 4)) == wanted[0] + wanted[1]
+        assert list(matloom.generate(net, windows[1], 4, cache=False)) == wanted[1]
+
+
+def test_on_the_rtl_the_encoder_runs_once_and_the_logits_are_the_graphs(speech):
+    folder, bundle = speech
+    model, ids, costs = LanguageModel(bundle.graph), [2, 31, 34, 7], []
+    source = read_input(folder / "sounds" / "0.wav", bundle.metadata)
+    with matloom.connect("verilator") as device:
+        net = device.load(bundle)
+        predict = Predictor(net, model, Demands(5, len(ids)), source)
+        for length in (1, 3, 4):
+            [(tokens, found)] = predict([ids[:length]], source)
+            whole, _ = evaluate(bundle.graph, model.inputs(ids[:length], length, source))
+            np.testing.assert_array_equal(found, whole["logits"][0, -1, tokens])
+            costs.append(net.stats.macs)
+    # The layers, attention over 32 positions and over the encoder's 50, and the head.
+    assert costs[2] - costs[1] == 8 * 16 * 16 + 2 * 16 * (32 + 50) + 16 * len(folders.WORDS)
+
+
+def test_the_commands_take_a_recording_or_say_what_does(cli, speech):
+    folder, _ = speech
+    bundle, sound = folder / "model.loom", folder / "sounds" / "0.wav"
+    assert cli("generate", bundle, "--input", sound, "--tokens", 2, "--json").json["tokens"] == 2
+    assert cli("verify", f"hf:{folder}", bundle, sound).status == 0
+    assert "--input FILE" in cli("generate", bundle, "some text").err
+    assert "matloom generate" in cli("run", bundle, sound, "-o", folder / "out.npy").err
+
+
+def test_a_recording_far_from_the_calibration_warns(speech):
+    folder, bundle = speech
+    features = read_input(folder / "sounds" / "0.wav", bundle.metadata)["input_features"]
+    with matloom.connect("emu") as device, pytest.warns(matloom.SaturationWarning):
+        list(matloom.generate(device.load(bundle), features * 100, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["T5ForConditionalGeneration", "BartForConditionalGeneration"])
+def test_texts_give_the_text_of_transformers(cli, kind, tmp_path):
+    marks = {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 0}
+    sizes = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 1, "tie_word_embeddings": False}
+    if kind.startswith("Bart"):
+        sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.4}
+        sizes |= {"max_position_embeddings": 64, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    model = folders.save(folder := tmp_path / "model", kind, **marks, **sizes)
+    letters = np.random.default_rng(0).choice(folders.WORDS[5:31], (8, 12))
+    texts = [" ".join(row[: 5 + n]) for n, row in enumerate(letters)]
+    Path(path := tmp_path / "texts.txt").write_text("\n".join(texts))
+    export(folder, path, "--wide-weights")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    answers = (
+        model.generate(tokenizer(text, return_tensors="pt").input_ids, max_new_tokens=5)[0]
+        for text in texts
+    )
+    wanted = [tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
+    found = cli("generate", folder / "model.loom", "--prompts", path, "--tokens", 5, "--json")
+    assert found.json["texts"] == wanted
+    assert any(wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rotary_factors_that_depend_on_the_length_are_those_of_transformers(kind, tmp_path):
+    rotary = {"rope_type": kind, "factor": 4.0, "rope_theta": 100.0}
+    if kind == "longrope":
+        rotary |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+        rotary |= {"original_max_position_embeddings": 32}
+    model = folders.save(tmp_path, "LlamaForCausalLM", rope_parameters=rotary)
+    ids = torch.randint(len(folders.WORDS), (8, 70))
+    bundle = matloom.export_model(model, ids[:, :20], wide_weights=True)
+    with matloom.connect("emu") as device:
+        for length in (20, 33, 70):
+            comparison = matloom.compare(model, device.load(bundle), ids[:1, :length], tolerance=45)
+            assert comparison.passed
