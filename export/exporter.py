@@ -26,6 +26,7 @@ from .decoders import with_decoder_inputs
 from .fidelity import call_rules
 from .interface import describe
 from .masking import find_masking
+from .own_text import own_text
 from .probes import Probes, arrays, decibels
 from .quantize.bounds import with_ranges
 from .quantize.calibrate import Statistics
@@ -116,10 +117,11 @@ def _convert(
     needed += [Condition(sympy.Le(size, most)) for size, most in bounds.items()]
     interface = describe(lowered, dimensions, probes, needed)
 
-    statistics = Statistics(real.outputs, batches, dimensions)
+    widened = [*batches, *(own_text(original.model, batches) if weight_bits == 4 else ())]
+    statistics = Statistics(real.outputs, widened, dimensions)
     scales = Scales(values, statistics, bits)
     rounding = Rounding(values, statistics, scales, bits)
-    rounding.sweep(batches, dimensions, progress)
+    rounding.sweep(widened, dimensions, progress)
     emitter = Emitter(statistics, scales, dimensions, rounding)
     for condition, message in interface.conditions:
         emitter.node("host.require", condition=condition, message=message)

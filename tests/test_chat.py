@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 import matloom
+from examples import chat as example
 from matloom.cli import main
 from matloom.export.readers import chat
 from matloom.export.readers.chat import ChatTemplate
@@ -85,12 +86,15 @@ def test_a_second_turn_computes_only_what_is_new(net):
     assert kept[1] < 0.7 * afresh[1]
 
 
-def test_the_command_holds_a_conversation(cli, folder, net, monkeypatch):
+def test_the_command_and_the_example_hold_a_conversation(cli, folder, net, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("a b\n\nc\n"))
     figures = cli("generate", folder / "model.loom", "--chat", "--tokens", 2, "--json").json
     first = "".join(matloom.generate(net, said("a b"), 2))
     assert figures["texts"] == [first, "".join(matloom.generate(net, said("a b", first, "c"), 2))]
     assert figures["tokens"] == 4
+    monkeypatch.setattr("sys.stdin", io.StringIO("a b\nc\n"))
+    example.main([str(folder / "model.loom"), "--tokens", "2"])
+    assert capsys.readouterr().out.splitlines() == [f"{x} [cut short]" for x in figures["texts"]]
 
 
 def test_the_command_hints_at_the_template_and_says_why_it_stopped(cli, folder):

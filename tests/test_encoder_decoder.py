@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import matloom
+from examples import transcribe
 from matloom.cli import main
 from matloom.export.readers.data import read_input
 from matloom.host.generate.model import LanguageModel
@@ -84,11 +85,13 @@ def test_on_the_rtl_the_encoder_runs_once_and_the_logits_are_the_graphs(speech):
     assert costs[2] - costs[1] == 8 * 16 * 16 + 2 * 16 * (32 + 50) + 16 * len(folders.WORDS)
 
 
-def test_the_commands_take_a_recording_or_say_what_does(cli, speech):
+def test_the_commands_take_a_recording_or_say_what_does(cli, speech, capsys):
     folder, _ = speech
     bundle, sound = folder / "model.loom", folder / "sounds" / "0.wav"
     assert cli("generate", bundle, "--input", sound, "--tokens", 2, "--json").json["tokens"] == 2
     assert cli("verify", f"hf:{folder}", bundle, sound).status == 0
+    transcribe.main([str(bundle), str(sound)])
+    assert capsys.readouterr().out.startswith("0.wav: ")
     assert "--input FILE" in cli("generate", bundle, "some text").err
     assert "matloom generate" in cli("run", bundle, sound, "-o", folder / "out.npy").err
 

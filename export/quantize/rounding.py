@@ -4,7 +4,6 @@ The calibration batches go through the real graph side by side, an operator at a
 layer's inputs and their covariance are held at once.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
@@ -30,11 +29,11 @@ _MOST_VALUES = 1 << 25
 _MOST_ROWS = 1 << 14
 #: The rows on which a 4-bit layer's error is measured.
 _TRIED_ROWS = 256
-#: This share of a 4-bit model's weights may keep 8 bits. It costs 0.3 bits a weight.
-_WIDER_SHARE = float(os.environ.get("WIDER", 0.08))
+#: This share of a 4-bit model's weights may keep 8 bits. It costs 0.4 bits a weight.
+_WIDER_SHARE = 0.1
 #: An embedding is read row by row, where errors cannot cancel. So a head that shares its weights
 #: trusts the correlations less.
-_TIED_DOUBT = float(os.environ.get("TIED", 0.1))
+_TIED_DOUBT = 0.1
 #: The sums of a small core.
 _SMALL_SUM_BITS = 32
 
