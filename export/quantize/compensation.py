@@ -24,6 +24,10 @@ _MOST_CHANCE = 0.6
 #: the best doubt was this multiple of the root of the share of chance, within these limits.
 _DOUBT_FOR_CHANCE = 1.5
 _LEAST_DOUBT, _MOST_DOUBT = 0.05, 0.85
+#: Without noise, a quiet term would take on huge errors to make good those of a loud one.
+_NOISE = 0.01
+#: A term with less than this share of the mean energy counts as silent.
+_SILENT = 1e-9
 
 
 class _Part(NamedTuple):
@@ -36,29 +40,32 @@ class _Part(NamedTuple):
 class Compensation:
     """What a layer's inputs allow, worked out once for all layers that read them."""
 
-    def __init__(self, rows: Array, least_doubt: float = 0.0) -> None:
-        """`rows` are the inputs, less any mean that a bias takes back."""
-        #: The mean square of each term.
-        self.energy = np.square(rows).mean(axis=0, dtype=np.float64)
-        # A term that the calibration never wakes has no say.
-        terms = np.flatnonzero(self.energy > 0)
-        pieces = np.array_split(terms, max(1, -(-len(terms) // _MOST_TERMS)))
-        parts = (self._part(rows, piece, max(least_doubt, _LEAST_DOUBT)) for piece in pieces)
-        self._parts = [part for part in parts if part is not None]
+    def __init__(self, rows: Array, noise: float = _NOISE) -> None:
+        """`rows` are the inputs, less any mean that a bias takes back.
 
-    def _part(self, rows: Array, terms: Array, least_doubt: float) -> _Part | None:
+        Every term is taken to have independent `noise` too, as a share of the mean energy.
+        """
+        self._seen = np.square(rows).mean(axis=0, dtype=np.float64)
+        #: The mean square of each term.
+        self.energy = self._seen + noise * self._seen.mean()
+        # A term that the calibration never wakes has no say.
+        terms = np.flatnonzero(self._seen > _SILENT * self._seen.mean())
+        pieces = np.array_split(terms, max(1, -(-len(terms) // _MOST_TERMS)))
+        self._parts = list(filter(None, (self._part(rows, piece) for piece in pieces)))
+
+    def _part(self, rows: Array, terms: Array) -> _Part | None:
         if len(terms) < 2:
             return None
-        terms = terms[np.argsort(self.energy[terms], kind="stable")]
-        sizes = np.sqrt(self.energy[terms]).astype(np.float32)
+        terms = terms[np.argsort(self._seen[terms], kind="stable")]
+        sizes = np.sqrt(self._seen[terms]).astype(np.float32)
         units = rows.take(terms, axis=1) / sizes
         correlations = units.T @ units / len(rows)
         chance = _chance_share(units, correlations)
         if chance > _MOST_CHANCE:
             return None
-        doubt = np.clip(_DOUBT_FOR_CHANCE * np.sqrt(max(chance, 0)), least_doubt, _MOST_DOUBT)
+        doubt = np.clip(_DOUBT_FOR_CHANCE * np.sqrt(max(chance, 0)), _LEAST_DOUBT, _MOST_DOUBT)
         correlations *= 1 - float(doubt)
-        np.fill_diagonal(correlations, 1)
+        np.fill_diagonal(correlations, self.energy[terms] / self._seen[terms])
         # NumPy would work in double precision, which takes twice the time and the memory.
         lower = torch.linalg.cholesky(torch.from_numpy(correlations)).numpy()
         lower *= sizes[:, None]

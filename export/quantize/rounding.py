@@ -32,8 +32,8 @@ _TRIED_ROWS = 256
 #: This share of a 4-bit model's weights may keep 8 bits. It costs 0.4 bits a weight.
 _WIDER_SHARE = 0.1
 #: An embedding is read row by row, where errors cannot cancel. So a head that shares its weights
-#: trusts the correlations less.
-_TIED_DOUBT = 0.1
+#: is rounded as if its inputs had this much noise.
+_TIED_NOISE = 0.3
 #: The sums of a small core.
 _SMALL_SUM_BITS = 32
 
@@ -154,7 +154,8 @@ class Rounding:
                 codes = (rows - mean.astype(np.float32)) / self._scales[x].astype(np.float32)
                 codes *= weighing.astype(np.float32)[:, None]
                 tried = codes[:: -(-len(codes) // _TRIED_ROWS)]
-                known[kind] = Compensation(codes, _TIED_DOUBT * is_tied), tried
+                compensation = Compensation(codes, _TIED_NOISE) if is_tied else Compensation(codes)
+                known[kind] = compensation, tried
             self._rounded[key] = self._round(layer, self._bits(layer), *known[kind])
 
     def _round(

@@ -139,3 +139,22 @@ def test_packed_weights_that_do_not_add_up_are_refused(change):
     vars(weight).update(change)
     with pytest.raises(GraphError, match="4-bit codes"):
         validate(graph)
+
+
+def test_a_loud_channel_before_a_tied_head_leaves_the_embedding_accurate():
+    class Loud(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(200, 48), nn.Linear(48, 200, bias=False)
+            self.mix, self.head.weight = nn.Linear(48, 48), self.embed.weight
+            self.mix.weight.data[:] = self.mix.weight.data[:1] + self.mix.weight.data / 3
+            self.mix.weight.data[0] *= 300
+
+        def forward(self, ids):
+            x = self.embed(ids)
+            return x, self.head(self.mix(x))
+
+    torch.manual_seed(0)
+    model, ids = Loud(), torch.arange(200).view(4, 50)
+    (rows, _), _ = evaluate(matloom.export_model(model, ids).graph, {"ids": ids.numpy()})
+    assert decibels(model.embed(ids).detach().numpy(), rows) > 40
