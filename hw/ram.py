@@ -1,7 +1,7 @@
 """Storage that other blocks share: a block RAM, a queue in one, and buffers for streams."""
 
 from amaranth import Cat, Module, Mux, ShapeLike, Signal, Value
-from amaranth.lib import fifo, memory, stream, wiring
+from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from matloom.spec.machine import QueueSpec
@@ -107,9 +107,6 @@ class Queue(wiring.Component):
 
         The block RAM never stalls, so the register behind it can be its own output register.
         """
-        m.submodules.front = front = fifo.SyncFIFOBuffered(
-            width=self._width, depth=_FRONT_WORDS + 1
-        )
         ahead, popped, fetched = Signal(range(_FRONT_WORDS + 1)), Signal(), Signal(2)
         word = Signal(self._width, reset_less=True)
         fetch = stocked & (ahead != _FRONT_WORDS)
@@ -120,9 +117,28 @@ class Queue(wiring.Component):
         ]
         with m.If(fetch != popped):
             m.d.sync += ahead.eq(ahead + Mux(popped, -1, 1))
-        m.d.comb += [front.w_data.eq(word), front.w_en.eq(fetched[-1])]
-        wiring.connect(m, front.r_stream, wiring.flipped(self.pop))
+        self._front(m, word, fetched[-1])
         return fetch
+
+    def _front(self, m: Module, word: Value, arrives: Value) -> None:
+        """Hold the words that were read ahead. A general FIFO would count them on a long path."""
+        m.submodules.front = front = memory.Memory(shape=self._width, depth=_FRONT_WORDS, init=[])
+        write, read = front.write_port(), front.read_port(domain="comb")
+        first, end = (Signal(range(2 * _FRONT_WORDS), name=name) for name in ("first", "end"))
+        leaving = Signal(self._width, reset_less=True)
+        m.d.comb += [
+            write.en.eq(arrives),
+            write.addr.eq(end),
+            write.data.eq(word),
+            read.addr.eq(first),
+            self.pop.payload.eq(leaving),
+        ]
+        with m.If(arrives):
+            m.d.sync += end.eq(end + 1)
+        with m.If(self.pop.ready | ~self.pop.valid):
+            m.d.sync += [leaving.eq(read.data), self.pop.valid.eq(first != end)]
+            with m.If(first != end):
+                m.d.sync += first.eq(first + 1)
 
 
 class Skid(wiring.Component):

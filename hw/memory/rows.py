@@ -41,7 +41,7 @@ class OffsetReader(wiring.Component):
         left = Signal(_HALVES_BITS, reset_less=True)
         lane = Signal(byte_bits - 1, reset_less=True)
         last = Signal(_HALVES_BITS, reset_less=True)
-        started = Signal()
+        started, is_final = Signal(), Signal(reset_less=True)
         offset = Signal(32, reset_less=True)
         m.d.sync += [started.eq(self.start), reader.span.valid.eq(started)]
         with m.If(started):
@@ -52,21 +52,24 @@ class OffsetReader(wiring.Component):
             self.offsets.payload.eq(offset),
         ]
 
+        with m.If(self.offsets.valid):
+            m.d.sync += self.offsets.valid.eq(~self.offsets.ready)
+        with m.Elif(reader.words.valid):
+            m.d.comb += reader.words.ready.eq(lane.all() | is_final)
+            m.d.sync += [
+                offset.eq(Cat(offset[16:], pick_code(reader.words.payload, lane))),
+                self.offsets.valid.eq(~left[0]),
+                left.eq(left - 1),
+                is_final.eq(left == 1),
+                lane.eq(lane + 1),
+            ]
+        # Nothing of the last list is left by then.
         with m.If(self.start):
             m.d.sync += [
                 address.eq(load.pitch),
                 lane.eq(load.pitch[1:]),
                 left.eq(2 * load.rows - 1),
-            ]
-        with m.Elif(self.offsets.valid):
-            m.d.sync += self.offsets.valid.eq(~self.offsets.ready)
-        with m.Elif(reader.words.valid):
-            m.d.comb += reader.words.ready.eq(lane.all() | (left == 0))
-            m.d.sync += [
-                offset.eq(Cat(offset[16:], pick_code(reader.words.payload, lane))),
-                self.offsets.valid.eq(~left[0]),
-                left.eq(left - 1),
-                lane.eq(lane + 1),
+                is_final.eq(0),
             ]
         return m
 

@@ -173,6 +173,9 @@ PRESETS = {
         **_SMALL,
     ),
     "ecpix5-85f": Arch(
+        cols=16,
+        winograd=True,
+        accumulator_bits=45,  # Sixteen sums then fill 20 block RAMs.
         scratchpad_bytes=256 * KIB,  # The network's queues take some of the block RAM.
         memory="ddr3",
         memory_bytes=ddr3.CAPACITY_BYTES,
