@@ -150,7 +150,7 @@ def _cycles(
             moves += down * across
             exposed += cost.cycles if tile.last == last_step else 0
         dma += moves * (cost.cycles + fetch.port)
-        port += moves * (cost.port + fetch.port)
+        port += moves * (cost.shared_port + fetch.port)
     # When the port is busy, an instruction's fetch waits behind half a burst on average.
     port += blocks * MAX_BURST / 2
     # The first stream is fetched ahead of the loads that its instruction waits for.

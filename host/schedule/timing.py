@@ -13,6 +13,8 @@ from matloom.spec.stream import ceil_div
 _DECODE_CYCLES = 6
 #: A `Table` writes one pair of codes a cycle, however wide the memory, and then takes a few to end.
 _TABLE_BYTES_A_CYCLE, _TABLE_OVERHEAD_CYCLES = 4, 8
+#: The share of a transfer's rows that follow a burst of weights, and not their own last row.
+_INTERRUPTED_ROWS = 0.5
 #: Sizes whose cost is remembered. A large model tries a few thousand.
 _REMEMBERED = 1 << 14
 
@@ -33,6 +35,8 @@ class Cost(NamedTuple):
     port: float
     #: Cycles with the port to itself.
     cycles: float
+    #: Of a transfer: `port`, when the compute unit streams beside it.
+    shared_port: float = 0
 
 
 def _cost(own: float, tail: float, port: float) -> Cost:
@@ -104,7 +108,19 @@ class Timing:
         else:
             tail = dma.overhead_cycles + memory.read_cycles
         moving = rows * max(self.row_steps(cols, spread), dma.row_cycles)
-        return _cost(moving + tail, tail, self._port(row_bytes, rows))
+        own, port = moving + tail, self._port(row_bytes, rows)
+        return _cost(own, tail, port)._replace(shared_port=port + rows * self._row_switch(store))
+
+    def _row_switch(self, store: bool) -> float:
+        """Return what a row costs the DDR3 besides, when the weights' stream comes in between."""
+        controller = self._memory.controller
+        if controller is None:
+            return 0
+        ticks = controller.bank_change_cycles + controller.precharge_cycles
+        ticks += controller.activate_cycles
+        if store:
+            ticks += controller.turnaround_cycles + controller.recovery_cycles
+        return _INTERRUPTED_ROWS * ticks * controller.period
 
     def _vector(self, rows: int, cols: int, reads: int, uniform: bool, peak: bool = False) -> Cost:
         """`reads` is the number of operands that differ from row to row."""
