@@ -13,7 +13,7 @@ from matloom.spec.arch import Arch
 from matloom.spec.fixed import CODE_MAX
 from matloom.spec.graph import Graph, Node, refs
 from matloom.spec.machine import machine_of
-from matloom.spec.packed import PackedWeights
+from matloom.spec.packed import PackedWeights, stored_arrays
 from matloom.spec.signature import Arrays, example_inputs
 from matloom.support.errors import CapacityError, MatloomError
 
@@ -146,8 +146,7 @@ def layers(graph: Graph, whole: Forecast | None) -> dict[str, LayerForecast]:
         if isinstance(tensor, np.ndarray | PackedWeights) and tensor.shape:
             layer, text = found[node.module], f"{' x '.join(map(str, tensor.shape))} {tensor.dtype}"
             layer.weights = tuple(dict.fromkeys([*layer.weights, text]))
-            is_packed = isinstance(tensor, PackedWeights)
-            for array in (tensor.pairs, tensor.factors) if is_packed else (tensor,):
+            for array in stored_arrays(tensor):
                 if id(array) not in stored:
                     layer.weight_bytes += array.nbytes
                 stored.add(id(array))

@@ -122,7 +122,7 @@ class Generation:
         self._settings = options.settings(reader, prompts[0].as_text)
         capacity = max(prompt.capacity for prompt in prompts)
         demands = Demands(
-            count=self._settings.candidates_needed(self._settings.top_k or 1, capacity),
+            best=self._settings.candidates_needed(self._settings.top_k or 1, capacity),
             capacity=capacity if options.cache else None,
             texts=len(prompts),
             lasting=bool(reader.model.source) or (len(prompts) == 1 and prompts[0].is_chat),
@@ -138,7 +138,7 @@ class Generation:
     @property
     def stop_reasons(self) -> list[str | None]:
         texts = (self.texts.get(number) for number in range(len(self._prompts)))
-        return [text and text.stop_reason for text in texts]
+        return [text.stop_reason if text else None for text in texts]
 
     @property
     def stop_reason(self) -> str | None:
@@ -220,7 +220,7 @@ class Stream(Generator[Any, None, None]):
     def send(self, value: None) -> Any:
         return next(self._pieces)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._pieces.throw(*error)
 
 

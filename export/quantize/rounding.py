@@ -79,9 +79,12 @@ class Rounding:
     """The rounded weights of each layer and embedding. Those that share weights get the same."""
 
     def __init__(
-        self, values: Sequence[Value], statistics: Statistics, scales: Scales,
+        self,
+        values: Sequence[Value],
+        statistics: Statistics,
+        scales: Scales,
         bits: Callable[[Value], int],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._statistics, self._scales, self._bits = statistics, scales, bits
         self._users: dict[Any, list[Value]] = defaultdict(list)
         for value in values:
@@ -98,8 +101,10 @@ class Rounding:
         for users in self._users.values():
             if layer := self._compensable(users):
                 readers[layer["x"]].append(layer)
-        bar = {"unit": "layer", "delay": 1, "disable": None, "leave": False, "file": progress}
-        with tqdm(desc="rounding", total=len(self._users), **bar) as shown:
+        total = len(self._users)
+        with tqdm(
+            desc="rounding", total=total, delay=1, disable=None, leave=False, file=progress
+        ) as shown:
             for x, rows in self._inputs(list(readers), batches, dimensions):
                 self._round_readers(readers[x], rows)
                 shown.update(len(readers[x]))
@@ -129,14 +134,14 @@ class Rounding:
         self, wanted: Sequence[Value], batches: Sequence[Inputs], dimensions: Dimensions
     ) -> Iterator[tuple[Value, Array]]:
         """Yield each value, in the order of computation, with its rows from all batches."""
-        ranges = self._statistics.moments
-        largest = max((ranges[x].values for x in wanted), default=1)
+        moments = self._statistics.moments
+        largest = max((moments[x].values for x in wanted), default=1)
         chosen = batches[:: -(-largest // _MOST_VALUES)]
-        values, remaining = order(wanted[::-1]), set(wanted)
+        values, is_wanted = order(wanted), set(wanted)
         runs = [one_by_one(values, batch, dimensions) for batch in chosen]
         random = np.random.default_rng(0)
         for value, *arrays in zip(values, *runs, strict=True):
-            if value in remaining:
+            if value in is_wanted:
                 rows = np.concatenate([x.reshape(-1, x.shape[-1]) for x in arrays])
                 if len(rows) > _MOST_ROWS:
                     rows = rows[random.choice(len(rows), _MOST_ROWS, replace=False)]
@@ -168,7 +173,7 @@ class Rounding:
         weight = self._matrix(value)
         steps, step_unit = self._steps(value, weight, bits)
         wanted = weights.in_steps(weight, steps, bits)
-        grid = grid_for(wanted, bits, compensation and compensation.energy)
+        grid = grid_for(wanted, bits, compensation.energy if compensation else None)
         rounded = compensation.round(wanted, grid) if compensation else grid.nearest(wanted)
         if compensation and bits == 8 and not self._fits_small_core(value, rounded, steps):
             nearest = grid.nearest(wanted)
@@ -194,9 +199,10 @@ class Rounding:
     def _widen_the_worst(self) -> None:
         """Give 8 bits to the 4-bit layers that lose most for their size."""
         narrow = {
-            key: each for key, each in self._rounded.items()
+            key: each
+            for key, each in self._rounded.items()
             if isinstance(each.codes, packed.PackedWeights)
-        }  # fmt: skip
+        }
         room = _WIDER_SHARE * sum(each.codes.size for each in narrow.values())
         for key in sorted(narrow, key=lambda key: -narrow[key].error / narrow[key].codes.size):
             if narrow[key].error and narrow[key].codes.size <= room:

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     #: The rows of a slot.
     capacity: int
     #: The new positions of each slot.
-    count: int
+    new: int
 
 
 class Nodes(list[Node]):
@@ -75,7 +75,7 @@ class Cache(NamedTuple):
         nodes, state = Nodes(self.name, module), self.state(step.slots, step.capacity)
         others = [axis for axis in range(rank) if axis != self.axis]
         rows = nodes.add("permute", x=new, axes=[self.axis, *others])
-        rows = nodes.add("reshape", x=rows, shape=[step.slots * step.count, self.width])
+        rows = nodes.add("reshape", x=rows, shape=[step.slots * step.new, self.width])
         kept = nodes.add("put", state=Ref(state.name), x=rows, rows=ROWS)
         kept = nodes.add("reshape", x=kept, shape=[step.slots, -1, *self.heads, self.size])
         kept = nodes.add("slice", x=kept, axis=1, start=0, stop=length)
@@ -94,12 +94,12 @@ class Cache(NamedTuple):
             before = after = self.heads
         repeats, n = self.repeats or 1, len(before)
         # Rows of one slot and one matrix go together: [slot, head, repeat, position, code].
-        split = (*before, repeats, step.slots, step.count, given[-1])
+        split = (*before, repeats, step.slots, step.new, given[-1])
         rows = nodes.rearranged(a, split, (n + 1, *range(n + 1), n + 2, n + 3))
         rows = nodes.add("reshape", x=rows, shape=[step.slots, *before, -1, given[-1]])
         args = {**node.args, "a": rows, "b": Ref(f"{self.name}@all")}
         nodes.append(Node(node.name, node.op, args, node.module, node.counted))
-        split = (step.slots, *after, repeats, step.count, wanted[-1])
+        split = (step.slots, *after, repeats, step.new, wanted[-1])
         result = nodes.rearranged(Ref(node.name), split, (*range(1, n + 2), 0, n + 2, n + 3))
         nodes.add("reshape", x=result, shape=list(wanted))
         return nodes

@@ -118,7 +118,7 @@ class Rewrite:
         parts = []
         if name in trace.from_ids:
             for slot in range(step.slots):
-                own = {"start": slot * step.count, "stop": (slot + 1) * step.count}
+                own = {"start": slot * step.new, "stop": (slot + 1) * step.new}
                 positions = nodes.add("host.slice", x=POSITIONS, axis=0, **own)
                 parts.append(taken(Ref(in_slot(name, slot)), positions))
         joined = {"parts": parts or [taken(Ref(name), POSITIONS)], "axis": axis}
@@ -136,7 +136,7 @@ class Rewrite:
         return Ref(name if axis is None or keeps_name else f"{name}@{axis}")
 
     def _shape(self, name: str, axis: int | None) -> tuple[int, ...]:
-        count = self._step.slots * self._step.count
+        count = self._step.slots * self._step.new
         return tuple(count if i == axis else n for i, n in enumerate(self._trace.shapes[name]))
 
     def _rewrite(self, node: Node, axis: int | None) -> list[Node]:

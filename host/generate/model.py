@@ -83,7 +83,7 @@ class LanguageModel:
         if (name := f"{self._prefix}attention_mask") in arrays:
             arrays[name].fill(1)
         if (name := f"{self._prefix}position_ids") in arrays:
-            arrays[name].flat = np.arange(length)
+            arrays[name].flat[:] = np.arange(length)
         return bind(self.graph, [arrays | (source or {})], {})
 
     def padded_ids(self, ids: Sequence[int], length: int) -> NDArray[Any]:

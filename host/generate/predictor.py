@@ -31,7 +31,7 @@ class Demands(NamedTuple):
     """What a generation asks of the core."""
 
     #: How many of the best tokens to return.
-    count: int
+    best: int
     #: The most positions to cache, or None to compute the whole text each time.
     capacity: int | None
     #: How many texts there are.
@@ -72,7 +72,7 @@ class Predictor:
             length = max(len(ids), model.shortest)
             outputs = self._session.call(model.inputs(ids, length, source))
             logits = model.next_logits(outputs, len(ids), length)
-            tokens = best(logits, len(logits) if every else self._demands.count)
+            tokens = best(logits, len(logits) if every else self._demands.best)
             found.append((tokens, logits[tokens]))
         return found
 

@@ -154,7 +154,7 @@ class Steps:
         other = self._host_values([0] * (span - 1) + [1], span, trace.prepared)
         for name, reader in trace.prepared.items():
             earlier = tuple(map(slice, short[name]))
-            if not np.array_equal(*(np.asarray(x[name])[earlier] for x in (values, other))):
+            if not _starts_with(other[name], np.asarray(values[name])[earlier]):
                 raise trace.refusal(reader, "depends on later tokens")
         return trace
 

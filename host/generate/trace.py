@@ -89,7 +89,8 @@ class TracedSegment:
         return reached
 
     def _prepared(self, used: Iterable[Node]) -> dict[str, Node]:
-        prepared, from_last = {}, set[str]()
+        prepared: dict[str, Node] = {}
+        from_last: set[str] = set()
         for node in used:
             picks_last = self.picks_last(node)
             if picks_last or any(ref.name in from_last for ref in refs(node.args)):

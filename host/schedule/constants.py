@@ -11,7 +11,7 @@ from matloom.spec import fixed, isa, stream
 from matloom.spec.arch import Arch, describe
 from matloom.spec.bundle import fingerprint
 from matloom.spec.graph import Node
-from matloom.spec.packed import PackedWeights, Weights
+from matloom.spec.packed import PackedWeights, Weights, stored_arrays
 from matloom.support.errors import CapacityError
 
 from .recipes import RECIPES, Channels, Pass
@@ -124,8 +124,7 @@ class Constants:
             )
         records = stream.pack_records(arch, *(np.broadcast_to(p, len(weight)) for p in channels))
         group = stream.tiles_bytes(arch, weight.shape[1], source) + records.shape[1]
-        parts = [weight.pairs, weight.factors] if isinstance(weight, PackedWeights) else [weight]
-        digests = [fingerprint(part) for part in (*parts, records)]
+        digests = [fingerprint(part) for part in (*stored_arrays(weight), records)]
         address = self._place(
             (*digests, weight.shape),
             len(records) * group,

@@ -147,6 +147,7 @@ class Timing:
             # Each tile has its share of the time that its span's factors take.
             loading += (factor_words + compute.factor_gap_cycles) * arch.rows / packed.SPAN
         passing = rows + compute.array.priming_cycles
+        tile: float
         if streamed:
             tile = max(passing, loading)
         else:

@@ -73,3 +73,8 @@ class PackedWeights:
 
 #: What a `linear` node multiplies by.
 Weights = NDArray[np.integer] | PackedWeights
+
+
+def stored_arrays(weights: Weights) -> tuple[NDArray[np.integer], ...]:
+    """Return the arrays that a bundle holds for some weights. The first has their codes."""
+    return (weights.pairs, weights.factors) if isinstance(weights, PackedWeights) else (weights,)

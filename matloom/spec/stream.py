@@ -150,9 +150,9 @@ def unpack_tiles(arch: Arch, data: Bytes, source: isa.Source) -> NDArray[np.inte
     spans = spans.reshape(len(data), -1, span_bytes)
     factors = spans[..., : arch.cols].swapaxes(1, 2).reshape(len(data) * arch.cols, -1)
     unused = 8 - packed.FACTOR_BITS
-    factors = (factors << unused).view(np.int8) >> unused
+    signed = (factors << unused).view(np.int8) >> unused
     pairs = _matrix(arch, spans[..., factor_bytes(arch, source) :], source).view(np.int8)
-    return PackedWeights(pairs, factors, 2 * pairs.shape[1])[:]
+    return PackedWeights(pairs, signed.astype(np.int8), 2 * pairs.shape[1])[:]
 
 
 def _tiles(arch: Arch, matrix: Bytes, source: isa.Source) -> Bytes:

@@ -69,7 +69,8 @@ def test_the_whole_design_meets_its_clock(cli, tmp_path, name):
         rates = {"memory": 75, "network": 50, "RGMII": 125, "oscillator": 100, "PHY start-up": 27}
         assert {name: round(clock["mhz"]) for name, clock in others.items()} == rates
         assert b"Part: LFE5UM5G-85F" in Path(figures["bitstream"]).read_bytes()[:100]
-    assert figures["resources"]["multipliers"]["used"] > BOARDS[name].arch.cells
+    arch = BOARDS[name].arch
+    assert figures["resources"]["multipliers"]["used"] > arch.cells // (2 if arch.winograd else 1)
     assert all(0 < use["used"] <= use["available"] for use in figures["resources"].values())
     assert Path(figures["bitstream"]).stat().st_size > 100_000
 

@@ -7,14 +7,11 @@ import pytest
 
 import matloom
 from matloom.host.schedule import estimate, plan
-from matloom.spec.arch import PRESETS, vary
+from matloom.spec.arch import PRESETS
 from tests.host.models import minilm, mlp, transformer_block
 
 #: A change may move a burst across a refresh of the SDRAM, but may cost no more than this.
 SLACK = 1.005
-CORES = PRESETS | {
-    "winograd-16x16": vary(PRESETS["ecpix5-85f"], cols=16, winograd=True, accumulator_bits=45)
-}
 
 
 @pytest.mark.parametrize(
@@ -42,10 +39,9 @@ def test_cycles_on_the_rtl(make, sizes, cycles):
         ("ulx3s-85f", minilm, (32,), 6_109_757),
         ("ulx3s-85f", minilm, (128,), 13_583_028),
         ("axi-16x16", minilm, (128,), 7_372_547),
-        ("ecpix5-85f", minilm, (128,), 13_026_160),
+        ("ecpix5-85f", minilm, (128,), 8_036_895),
+        ("ecpix5-85f", mlp, (512, 512, 1024), 1_164_079),
         ("ecpix5-85f", mlp, (1, 512, 1024), 122_669),
-        ("winograd-16x16", minilm, (128,), 8_159_654),
-        ("winograd-16x16", mlp, (512, 512, 1024), 1_173_264),
         ("ulx3s-25f", minilm, (32,), 22_530_778),
         ("ulx3s-85f", mlp, (512, 512, 1024), 2_202_138),
         ("ulx3s-85f", mlp, (1, 512, 1024), 282_615),
@@ -55,4 +51,4 @@ def test_cycles_on_the_rtl(make, sizes, cycles):
 )
 def test_estimated_cycles(core, make, sizes, cycles):
     bundle, inputs = make(*sizes)
-    assert estimate(plan(bundle.graph, CORES[core], inputs)).cycles <= SLACK * cycles
+    assert estimate(plan(bundle.graph, PRESETS[core], inputs)).cycles <= SLACK * cycles
