@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from matloom.spec.bundle import DECODER_IDS, GENERATION_KEY
 from matloom.support.errors import MatloomError
 
-from .capture.batches import read_calibration
+from .capture.batches import MAX_BATCHES, read_calibration
 from .capture.program import first_line
 from .capture.standin import signature_of
 from .readers.generation_config import generation_metadata
@@ -29,7 +30,7 @@ def with_decoder_inputs(model: Any, calibration: Any) -> tuple[Any, dict[str, st
     if not is_encoder_decoder(model):
         return calibration, {}
     if isinstance(calibration, Iterable) and iter(calibration) is calibration:
-        calibration = list(calibration)  # It is read twice.
+        calibration = list(islice(calibration, MAX_BATCHES))  # It is read twice.
     given = read_calibration(calibration, signature_of(model))
     is_complete = any(name.startswith(("decoder_", "labels")) for name in given.batches[0])
     try:

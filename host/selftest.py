@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from matloom.spec import fixed, frames, isa, stream
+from matloom.spec import fixed, frames, isa, packed, stream
 from matloom.spec.machine import SERIAL
 from matloom.spec.port import Port
 from matloom.support.errors import DeviceError
@@ -195,9 +195,16 @@ def _array(port: Port) -> str:
         rng.choice([low, -low - 1, -1, low // 3, -low // 5], shape)
         for low, shape in zip((fixed.CODE_MIN, kind.min), shapes, strict=True)
     ]
-    for (x, weight), shift in [(small, 0), (extreme, kind.bits + arch.rows.bit_length())]:
-        weight = weight.astype(kind.dtype)
-        expected, _ = fixed.rescale(fixed.product(x, weight.T), 1, shift)
+    cases: list[tuple[NDArray, packed.Weights, int]] = [
+        (small[0], small[1].astype(kind.dtype), 0),
+        (extreme[0], extreme[1].astype(kind.dtype), kind.bits + arch.rows.bit_length()),
+    ]
+    if arch.weight_decoder:
+        codes = rng.integers(len(packed.LEVELS), size=shapes[1])
+        factors = rng.integers(packed.FACTOR_MIN, packed.FACTOR_MAX + 1, (arch.cols, 1))
+        cases.append((small[0] // 8, packed.PackedWeights.from_codes(codes, factors), 1))
+    for x, weight, shift in cases:
+        expected, _ = fixed.rescale(fixed.product(x, weight[:].T), 1, shift)
         wrong = _multiply(port, x, weight, shift) != expected
         if wrong.any():
             columns = ", ".join(map(str, np.flatnonzero(wrong.any(axis=0))))
@@ -208,7 +215,7 @@ def _array(port: Port) -> str:
     return f"{arch.rows} x {arch.cols} cells, with small and extreme operands"
 
 
-def _multiply(port: Port, x: NDArray, weight: NDArray, shift: int) -> NDArray[np.int16]:
+def _multiply(port: Port, x: NDArray, weight: packed.Weights, shift: int) -> NDArray[np.int16]:
     arch, (rows, depth), cols = port.arch, x.shape, len(weight)
     constants = stream.pack_tiles(arch, weight).tobytes()
     constants += stream.pack_records(arch, 0, 1, shift).tobytes()
@@ -219,7 +226,7 @@ def _multiply(port: Port, x: NDArray, weight: NDArray, shift: int) -> NDArray[np
     product = isa.Matmul(
         stream=weights,
         stream_bytes=len(constants),
-        source=isa.Source.STREAM16 if weight.itemsize == 2 else isa.Source.STREAM8,
+        source=stream.source_of(weight),
         rows=rows,
         cols=cols,
         depth=depth,

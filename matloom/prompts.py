@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +68,18 @@ class PromptReader:
         if isinstance(prompt, os.PathLike):
             raise MatloomError("This model has no encoder to read a file. Give it a prompt.")
         ids = self.check_tokenizer().ids(prompt) if isinstance(prompt, str) else token_ids(prompt)
+        # Someone who writes the special tokens knows the template.
+        if self.template and isinstance(prompt, str) and not self._has_marks(prompt):
+            warnings.warn(
+                "This model was tuned to chat, and may not continue a bare prompt. Try --chat, or "
+                'in Python a list such as [{"role": "user", "content": PROMPT}].',
+                stacklevel=3,
+            )
         return [self._fitted(ids, {}, most, CONTINUATION_TOKENS, isinstance(prompt, str))]
+
+    def _has_marks(self, text: str) -> bool:
+        tokenizer = self.check_tokenizer()
+        return not tokenizer.special_ids().isdisjoint(tokenizer.ids(text, marks=False))
 
     def conversations(self, conversations: Sequence[Any], most: int | None) -> list[Prompt]:
         tokenizer, template = self.check_tokenizer(), self.check_chat()

@@ -1,5 +1,6 @@
 """Sound files, as the features that a speech model takes. This needs no torch."""
 
+import bisect
 import json
 import re
 import warnings
@@ -24,6 +25,8 @@ MAX_SECONDS = 4 * 3600
 
 #: A window ends at the quietest moment, of this length, among its last seconds.
 _PAUSE_SECONDS, _SEARCHED_SECONDS = 0.1, 5
+#: An extractor that states no window is tried on up to this much sound, to see if it has one.
+_PROBED_SECONDS = 120
 #: Frames that are read at once, so that a long file at a high rate is never held whole.
 _BLOCK_FRAMES = 1 << 18
 
@@ -44,10 +47,12 @@ def read_features(path: Path, metadata: Mapping[str, str]) -> dict[str, Array]:
         files = sorted(filter(_is_sound_file, path.iterdir()))
         if others := sorted(each.name for each in path.iterdir() if each not in files):
             warnings.warn(f"{path}: skipped {listing(others)}, which is not sound.", stacklevel=2)
-    rate, window = extractor.sampling_rate, getattr(extractor, "n_samples", None)
     _check_duration(path, files)
-    parts = [part for file in files for part in _windows(_samples(file, rate), window, rate)]
+    rate = extractor.sampling_rate
+    recordings = [_samples(file, rate) for file in files]
     try:
+        window = _window(extractor, max(map(len, recordings)))
+        parts = [part for samples in recordings for part in _windows(samples, window, rate)]
         if window is None:
             return dict(extractor(parts, sampling_rate=rate, padding=True, return_tensors="np"))
         each = [extractor(part, sampling_rate=rate, return_tensors="np") for part in parts]
@@ -78,6 +83,26 @@ def _extractor(path: Path, metadata: Mapping[str, str]) -> Any:
             f"The model's feature extractor cannot be made ({summary(error)}). Upgrade the "
             "transformers package, or export the model again."
         ) from error
+
+
+def _window(extractor: Any, longest: int) -> int | None:
+    """Return the most samples that an extractor reads, if it would cut the `longest`."""
+    if stated := getattr(extractor, "n_samples", None):
+        return int(stated)
+    rate = extractor.sampling_rate
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, min(longest, _PROBED_SECONDS * rate))
+
+    def features(length: int) -> Array:
+        found = extractor(noise[:length], sampling_rate=rate, return_tensors="np")
+        return np.asarray(next(iter(found.values())))
+
+    # Where a shorter piece gives the same features, the rest has been cut off.
+    whole, step = features(len(noise)), int(_PAUSE_SECONDS * rate)
+    lengths = range(step, len(noise) - step, step)
+    if not lengths or not np.array_equal(features(lengths[-1]), whole):
+        return None
+    enough = bisect.bisect(lengths, False, key=lambda n: np.array_equal(features(n), whole))
+    return lengths[max(enough - 1, 0)]
 
 
 def _check_duration(path: Path, files: list[Path]) -> None:

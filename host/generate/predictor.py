@@ -13,7 +13,8 @@ from ..workspace import state_bytes
 from .decoder import Decoder
 from .model import LanguageModel
 from .sampling import Choices
-from .shortlist import best
+from .settings import EVERY_TOKEN
+from .shortlist import MOST_KEPT, best
 from .steps import Steps, Texts
 
 #: Most texts in one run. With more, the array and not the weights' stream sets the time.
@@ -80,6 +81,8 @@ class Predictor:
         count, capacity, texts, lasting = self._demands
         if capacity is None:
             return None
+        if count > MOST_KEPT:
+            count = EVERY_TOKEN  # All logits cross the link then, and serve any later count.
         self._shapes = _shapes(source)
         kept, shapes = _KEPT.get(self._net, (None, None)) if lasting else (None, None)
         if kept and shapes == self._shapes and kept.count >= count:

@@ -19,6 +19,8 @@ from matloom.spec.stream import ceil_div
 
 #: A round costs the square of its groups, so it has this many at most.
 _MOST_GROUPS = 256
+#: A round keeps half of its groups at most.
+MOST_KEPT = _MOST_GROUPS // 2
 #: Times this, any total but zero saturates.
 _SIGN = {"multiplier": CODE_MAX, "shift": 0}
 _EXACT = {"multiplier": 1, "shift": 0}
@@ -48,7 +50,7 @@ class Shortlist:
     @property
     def worthwhile(self) -> bool:
         answer = self._count * (len(self._widths) + 1)
-        return self._groups <= _MOST_GROUPS and 4 * answer < self._vocabulary
+        return self._count <= MOST_KEPT and 4 * answer < self._vocabulary
 
     def keep(self, logits: Ref) -> list[Node]:
         """Return nodes that leave a row of `logits` for each text where `selection` finds it."""

@@ -147,9 +147,8 @@ class Timing:
             # Each tile has its share of the time that its span's factors take.
             loading += (factor_words + compute.factor_gap_cycles) * arch.rows / packed.SPAN
         passing = rows + compute.array.priming_cycles
-        tile: float
         if streamed:
-            tile = max(passing, loading)
+            tile: float = max(passing, loading)
         else:
             # A stationary operand from the scratchpad takes the read port from the moving one.
             tile = max(passing + arch.cols, loading + compute.tile_gap_cycles)

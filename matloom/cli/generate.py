@@ -125,8 +125,6 @@ def _lines(path: Path, reader: "PromptReader") -> list[str]:
 
 
 def _give_hints(args: argparse.Namespace, reader: "PromptReader") -> None:
-    if reader.template and not (args.chat or reader.model.source):
-        note("This model was tuned to chat, and may not continue a bare prompt. Try --chat.")
     if args.temperature is None and reader.settings and reader.settings.do_sample:
         note(
             "Taking the best token each time. The model's generation_config.json sets do_sample: "

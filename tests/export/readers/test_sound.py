@@ -42,6 +42,17 @@ def test_windows_hold_every_sample_and_are_as_few_as_can(seconds, count):
     np.testing.assert_array_equal(np.concatenate(windows), samples)
 
 
+def test_a_window_that_the_extractor_does_not_state_is_found(tmp_path):
+    soundfile.write(tmp_path / "a.wav", chord(RATE, 2.5), RATE)
+
+    def shape(extractor):
+        metadata = {sound.EXTRACTOR_KEY: extractor.to_json_string()}
+        return read_input(tmp_path / "a.wav", metadata)["input_values"].shape
+
+    assert shape(transformers.ASTFeatureExtractor(num_mel_bins=8, max_length=100)) == (3, 100, 8)
+    assert shape(transformers.Wav2Vec2FeatureExtractor()) == (1, 40_000)
+
+
 def test_a_window_ends_in_a_pause():
     samples = np.ones(3 * RATE)
     samples[int(1.4 * RATE) : int(1.6 * RATE)] = 0
