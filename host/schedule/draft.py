@@ -16,6 +16,9 @@ from .recipes import Worker
 from .reuse import narrow_to_strips, work_in_place
 from .views import Buffer, Matrix, Origin, Pins
 
+#: A stationary operand with more of the scratchpad has no room for a second slot.
+_LARGE_SHARE = 1 / 4
+
 
 class Draft(NamedTuple):
     """A stage before its block size is chosen."""
@@ -35,7 +38,7 @@ def draft(
     """Return the tiles of the operations at `span`, or None if they cannot be one stage."""
     if by_columns and not _splits_by_columns(members, pins):
         return None
-    found = _Tiles(members, span, pins, by_columns)
+    found = _Tiles(members, span, pins, by_columns, int(_LARGE_SHARE * machine.scratchpad.codes))
     try:
         accesses = [found.accesses(step, operation) for step, operation in enumerate(members)]
     except _Impossible:
@@ -98,8 +101,9 @@ class _Tiles:
     """Goes through a stage's operations in order, and adds a tile wherever one is needed."""
 
     def __init__(
-        self, members: Sequence[Operation], span: range, pins: Pins, by_columns: bool
+        self, members: Sequence[Operation], span: range, pins: Pins, by_columns: bool, large: int
     ) -> None:
+        self._large = large
         self._span, self._pins, self._by_columns = span, pins, by_columns
         self.period = math.gcd(*(operation.period for operation in members))
         self.tiles: list[Tile] = []
@@ -164,7 +168,9 @@ class _Tiles:
             self._loaded[key] = len(self.tiles)
         # The rows that move through the array are the same for every block of columns.
         lasting = self._by_columns and operation.recipe.unit is Worker.ARRAY and not stationary
-        self.tiles.append(Tile(height, width, step, step, loaded=True, lasting=lasting))
+        periodic = stationary and not self._by_columns and height * width > self._large
+        tile = Tile(height, width, step, step, loaded=True, lasting=lasting, periodic=periodic)
+        self.tiles.append(tile)
         return Access(len(self.tiles) - 1, moves=True)
 
     def _height(self, operation: Operation, index: int) -> int:

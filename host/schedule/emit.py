@@ -176,7 +176,9 @@ class _Emitter:
             return
         self.turns[index] += 1
         # Only these tiles have their room to themselves.
-        if self.tiles[index].lasting or len(self.slots[index]) > 1:
+        tile = self.tiles[index]
+        stays = self.stage.outline.stays_for_a_period(tile, self.stage.tiling.block)
+        if tile.lasting or stays or len(self.slots[index]) > 1:
             self.contents[index] = content
         loads = self.transfers.load(matrix, rows, cols, self._slot(index), self.widths[index])
         self._add(loads, matrix.buffer)

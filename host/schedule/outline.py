@@ -27,6 +27,8 @@ class Tile(NamedTuple):
     stored: bool = False
     #: Whether its content is the same for every block of columns.
     lasting: bool = False
+    #: Whether it is large, and the same for all blocks of rows in a period, as a head's keys are.
+    periodic: bool = False
 
 
 class Access(NamedTuple):
@@ -67,6 +69,10 @@ class Outline(NamedTuple):
     tables: int
     #: Whether blocks split the columns too. All operations then have the same number.
     by_columns: bool
+
+    def stays_for_a_period(self, tile: Tile, block: "Block") -> bool:
+        """Tell a tile that is loaded once for several blocks of rows, into room of its own."""
+        return tile.periodic and block.rows < self.period
 
 
 class Block(NamedTuple):

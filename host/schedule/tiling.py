@@ -104,10 +104,12 @@ def _lay_out(
     sizes = [block.size(tile) for tile in outline.tiles]
     claims, copies = [], []
     for tile, size in zip(outline.tiles, sizes, strict=True):
-        doubled = overlapped and (tile.loaded or tile.stored)
+        stays = outline.stays_for_a_period(tile, block)
+        doubled = overlapped and (tile.loaded or tile.stored) and not stays
         loaded_once = tile.lasting and one_block_of_rows
         copies.append(2 if doubled and not loaded_once else 1)
-        life = (0, len(outline.works)) if doubled or tile.lasting else (tile.first, tile.last)
+        has_own_room = doubled or tile.lasting or stays
+        life = (0, len(outline.works)) if has_own_room else (tile.first, tile.last)
         claims.append(Claim(copies[-1] * size, *life))
     offsets, room = pack(claims)
     slots = (
@@ -143,7 +145,11 @@ def _cycles(
         cost = timing.transfer(height, width, tile.stored)
         moves = 0
         # Nothing hides the first block's first loads, or the last block's last store.
-        if tile.loaded:
+        if outline.stays_for_a_period(tile, block):
+            moves = outline.rows // outline.period
+            # Only the stage's other operations can hide the load of its one slot.
+            exposed += cost.cycles * (moves if last_step == 0 else 1)
+        elif tile.loaded:
             moves += down if tile.lasting and deep == 1 else blocks
             exposed += cost.cycles if tile.first == 0 else 0
         if tile.stored:

@@ -8,6 +8,7 @@ import pytest
 import matloom
 from matloom.host.schedule import estimate, plan
 from matloom.spec.arch import PRESETS
+from tests.host.graphs import Builder, assert_runs_exactly
 from tests.host.models import minilm, mlp, transformer_block
 
 #: A change may move a burst across a refresh of the SDRAM, but may cost no more than this.
@@ -31,6 +32,16 @@ def test_cycles_on_the_rtl(make, sizes, cycles):
     # Asking again and again whether the program has ended would show here.
     payload = net.plan.link_bytes + net.plan.program_bytes
     assert net.stats.link_bytes < 1.06 * payload
+
+
+def test_long_keys_stay_in_the_scratchpad_for_all_rows_of_their_head():
+    b = Builder(0)
+    bundle, inputs = b.finish(b.attention(b.input(200, 4), heads=2, size=24))
+    with matloom.connect("emu", "ulx3s-12f") as device:
+        net = assert_runs_exactly(device, bundle, inputs)
+    stages = net.plan.programs[0].placement.stages
+    kept = [(s, tile) for s in stages for tile in s.outline.tiles if tile.periodic]
+    assert any(s.outline.stays_for_a_period(tile, s.tiling.block) for s, tile in kept)
 
 
 @pytest.mark.parametrize(
