@@ -91,6 +91,8 @@ class Rounding:
             if stored_weight(value) is not None:
                 self._users[self._key(value)].append(value)
         self._rounded: dict[Any, Rounded] = {}
+        # A core that can run a norm or a softmax has wide sums.
+        self._for_small_cores = not any(value.op in ("normalize", "softmax") for value in values)
 
     def __getitem__(self, value: Value) -> Rounded:
         return self._rounded[self._key(value)]
@@ -175,7 +177,8 @@ class Rounding:
         wanted = weights.in_steps(weight, steps, bits)
         grid = grid_for(wanted, bits, compensation.energy if compensation else None)
         rounded = compensation.round(wanted, grid) if compensation else grid.nearest(wanted)
-        if compensation and bits == 8 and not self._fits_small_core(value, rounded, steps):
+        keeps_sums_small = compensation and bits == 8 and self._for_small_cores
+        if keeps_sums_small and not self._fits_small_core(value, rounded, steps):
             nearest = grid.nearest(wanted)
             rounded = nearest if self._fits_small_core(value, nearest, steps) else rounded
         error = _error(wanted, rounded, steps, tried) if bits == packed.CODE_BITS else 0.0
@@ -190,7 +193,9 @@ class Rounding:
         steps, exact = weights.row_steps(weight, bits, coarsest)
         code_bits = packed.PRODUCT_BITS if bits == packed.CODE_BITS else bits
         steps = np.maximum(steps, weights.power_above(np.abs(offset) / 2.0 ** (22 + code_bits)))
-        return weights.narrowed(weight, steps, exact, offset) if bits == 8 else steps, 0.0
+        if bits == 8 and self._for_small_cores:
+            steps = weights.narrowed(weight, steps, exact, offset)
+        return steps, 0.0
 
     def _fits_small_core(self, layer: Value, codes: Array, steps: Array) -> bool:
         bias = np.rint(fold(layer, self._scales).offset / steps).clip(-(2**62), 2**62)
