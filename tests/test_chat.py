@@ -10,6 +10,7 @@ import transformers
 import matloom
 from examples import chat as example
 from matloom.cli import main
+from matloom.export.own_text import own_text
 from matloom.export.readers import chat
 from matloom.export.readers.chat import ChatTemplate
 from matloom.host.generate.model import LanguageModel
@@ -124,6 +125,15 @@ def test_on_the_rtl_several_texts_have_the_graphs_logits_and_share_the_weights(b
         assert predict.slots == len(texts)
         for text, (tokens, found) in zip(texts, predict(texts, {}), strict=True):
             np.testing.assert_array_equal(found, logits(bundle.graph, text)[-1, tokens])
+
+
+def test_a_model_adds_varied_text_of_its_own_to_a_small_calibration(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    given = {"input_ids": np.array([[5, 6, 7]]), "attention_mask": np.array([[1, 1, 0]])}
+    ids = np.concatenate([batch["input_ids"] for batch in own_text(model, [given])])
+    assert ids.shape[1] == 40 and (ids[:, :2] == [5, 6]).all()
+    assert len(np.unique(ids, axis=0)) == len(ids) > 32
+    assert own_text(model.model, [given]) == []
 
 
 def test_heads_that_share_keys_and_values_store_them_once(bundle):
