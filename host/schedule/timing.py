@@ -148,7 +148,7 @@ class Timing:
             loading += (factor_words + compute.factor_gap_cycles) * arch.rows / packed.SPAN
         passing = rows + compute.array.priming_cycles
         if streamed:
-            tile: float = max(passing, loading)
+            tile = max(passing, loading)
         else:
             # A stationary operand from the scratchpad takes the read port from the moving one.
             tile = max(passing + arch.cols, loading + compute.tile_gap_cycles)
@@ -158,7 +158,7 @@ class Timing:
         finishing = drain + (records if compute.record_banks == 1 else 0)
         # A group takes as long as the slowest of the array, the stream and the output lanes.
         group = max(tiles * tile, tiles * loading + records, finishing)
-        tail = drain + arch.rows + arch.cols + compute.matmul_overhead_cycles
+        tail: float = drain + arch.rows + arch.cols + compute.matmul_overhead_cycles
         own = loading + (groups - 1) * group + (tiles - 1) * tile + tail
         if uniform and not streamed:
             # Its whole stream is one group's records, which it takes first.
