@@ -27,13 +27,10 @@ def own_text(model: Any, batches: Sequence[Inputs]) -> list[Inputs]:
         return []
     from transformers import GenerationConfig
 
-    rows = [
-        ids[mask != 0]
-        for batch in batches
-        for ids, mask in zip(
-            batch["input_ids"], batch.get("attention_mask", batch["input_ids"] * 0 + 1), strict=True
-        )
-    ]
+    rows = []
+    for batch in batches:
+        shown = batch.get("attention_mask", np.ones_like(batch["input_ids"])) != 0
+        rows += [ids[mask] for ids, mask in zip(batch["input_ids"], shown, strict=True)]
     openings = [row[:_OPENING] for row in rows if len(row) >= _OPENING]
     length = min(_LENGTH, getattr(model.config, "max_position_embeddings", None) or _LENGTH)
     if not openings or length <= _OPENING:
@@ -46,8 +43,11 @@ def own_text(model: Any, batches: Sequence[Inputs]) -> list[Inputs]:
     plain = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "num_beams": 1}
     settings = GenerationConfig(**plain, min_length=length, max_length=length, use_cache=True)
     settings.pad_token_id = 0
-    torch.manual_seed(0)
-    texts = model.generate(first, settings, attention_mask=torch.ones_like(first)).cpu().numpy()
+    torch.default_generator.manual_seed(0)
+    try:
+        texts = model.generate(first, settings, attention_mask=torch.ones_like(first)).cpu().numpy()
+    except Exception:  # the model's own code. The user's calibration will do.
+        return []
     parts = np.array_split(texts, max(1, count // _BATCH))
     made = ({"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in parts)
     return [{name: each[name].astype(batches[0][name].dtype) for name in names} for each in made]

@@ -119,7 +119,9 @@ class Rounding:
     def _key(self, value: Value) -> Any:
         if value.op == "linear" and not self._scales.is_shared(value):
             return value
-        return identity(self._matrix(value)), self._bits(value)
+        # A layer drops the rows that it multiplies by zero, so it cannot share with all others.
+        dropped = np.flatnonzero(value["gain"] == 0) if value.op == "linear" else ()
+        return identity(stored_weight(value)), self._bits(value), tuple(dropped)
 
     def _matrix(self, value: Value) -> Array:
         is_layer = value.op == "linear"

@@ -36,6 +36,11 @@ def test_released_bitstreams_and_images_keep_their_identity():
     assert registers.signature(PRESETS["axi-16x16"]) == 0x7C49BC78
 
 
+def test_a_core_that_reports_no_weight_decoder_has_none():
+    released = identity.decode_settings(identity.encode_settings(Arch())[: identity.SHORTEST - 1])
+    assert released == Arch(weight_decoder=False) != Arch()
+
+
 def test_a_new_field_leaves_a_released_board_working(monkeypatch):
     monkeypatch.setattr(identity, "Arch", LaterArch)
     same_core = LaterArch(**asdict(PRESETS["icebreaker"]))

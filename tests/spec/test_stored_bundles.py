@@ -2,7 +2,8 @@
 
 version1/ holds small models with random weights: an MLP, a GPT-2, a Llama with a mask and a
 tokenizer, an encoder with masked pooling, a convolution, and a layer that falls back to the host.
-version2/ holds a model with a steep table, a hook, and branches on a size and on `x is y`.
+version2/ holds a model with a steep table, a hook, and branches on a size and on `x is y`;
+and one with 4-bit weights and a tied head.
 Each has inputs, the `exact` output, and the output that `pytorch` gave. Never regenerate them: a
 new format version gets a folder of its own.
 """
@@ -51,7 +52,8 @@ def test_a_stored_bundle_gives_the_same_bits(path):
     for result in (run(bundle, inputs), evaluate(bundle.graph, inputs)[0]):
         y = result["logits"] if path.stem == "transformer" else result
         np.testing.assert_array_equal(y, outputs["exact"], strict=True)
-    assert np.linalg.norm(y - outputs["pytorch"]) < np.linalg.norm(y) / 10 ** (35 / 20)
+    decibels = 17 if path.stem == "packed" else 35
+    assert np.linalg.norm(y - outputs["pytorch"]) < np.linalg.norm(y) / 10 ** (decibels / 20)
 
 
 def test_the_stored_bundles_use_every_operator_of_the_core():
