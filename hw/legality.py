@@ -16,17 +16,18 @@ from .ports import instruction_view
 #: One register holds each kind of flaw, and another the fault that they add up to.
 LATENCY = 2
 
-_COUNTS = ("rows", "cols", "depth")
+_BLOCK_COUNTS = ("rows", "line")
+_SCRATCH_COUNTS = ("cols", "depth", "run", "taps")
 _MEMORY_FIELDS = ("memory", "pitch", "stream", "stream_bytes")
 _SCRATCH_FIELDS = (
     *("scratch", "row_stride", "col_stride"),
     *("a", "a_stride", "b", "b_stride", "out", "out_stride"),
+    *("line_step", "tap_step", "kernel_step", "group_step"),
 )
 
 
 def supported(machine: Machine) -> list[type[isa.Instruction]]:
-    lacking = () if machine.abilities.vector_unit else (isa.Vector, isa.Invert)
-    return [kind for kind in isa.INSTRUCTIONS.values() if kind not in lacking]
+    return [kind for kind in isa.INSTRUCTIONS.values() if machine.abilities.has(kind)]
 
 
 def has_opcode(word: Value, machine: Machine, family: type[isa.Instruction]) -> Value:
@@ -39,7 +40,7 @@ def _kept_bits(machine: Machine, field: isa.Field) -> int:
     limits = (
         dict.fromkeys(_MEMORY_FIELDS, machine.memory.byte_address_bits)
         | dict.fromkeys(_SCRATCH_FIELDS, machine.scratchpad.address_bits)
-        | dict.fromkeys(("cols", "depth"), machine.scratchpad.count_bits)
+        | dict.fromkeys(_SCRATCH_COUNTS, machine.scratchpad.count_bits)
     )
     return min(limits.get(field.name, field.width), field.width)
 
@@ -117,11 +118,14 @@ class Legality(wiring.Component):
             fields = (field for field in isa.layout(kind) if field.name in group)
             return [i[field.name][_kept_bits(machine, field) :].any() for field in fields]
 
-        illegal = [i[name] == 0 for name in _COUNTS if name in names]
+        illegal = [i[name] == 0 for name in isa.COUNTS if name in names]
         if issubclass(kind, isa.Transfer):
             illegal += [i.memory[0] | i.pitch[0], i.gather & (i.pitch[1] | (not abilities.gathers))]
-        elif "rows" in names:
-            illegal.append(_exceeds(i.rows, compute.block_rows))
+        else:
+            heights = (i[name] for name in _BLOCK_COUNTS if name in names)
+            illegal += [_exceeds(height, compute.block_rows) for height in heights]
+        if issubclass(kind, isa.Tiled) and not abilities.windows:
+            illegal.append(i.windowed)
         if kind is isa.Load and not abilities.narrow_loads:
             illegal.append(i.narrow)
         if issubclass(kind, isa.Streaming):
@@ -131,10 +135,13 @@ class Legality(wiring.Component):
             illegal += [
                 ~i.source.matches(*known),
                 (i.hold | i.resume) & _exceeds(i.cols, compute.array.cols),
+                i.windowed & (i.source == isa.Source.SCRATCHPAD),
             ]
+            if not abilities.pools_on_the_array:
+                illegal.append(i.largest)
         flaws = {
             Fault.ILLEGAL_INSTRUCTION: illegal,
             Fault.MEMORY_ADDRESS: too_wide(*_MEMORY_FIELDS),
-            Fault.SCRATCHPAD_ADDRESS: too_wide(*_SCRATCH_FIELDS, "cols", "depth"),
+            Fault.SCRATCHPAD_ADDRESS: too_wide(*_SCRATCH_FIELDS, *_SCRATCH_COUNTS),
         }
         return {fault: each for fault, each in flaws.items() if each}

@@ -1,15 +1,16 @@
 """The core's program, instruction by instruction, in NumPy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from matloom.spec import fixed, isa, stream
+from matloom.spec import fixed, isa, stream, windows
 from matloom.spec.arch import Arch
 from matloom.spec.fixed import Codes, Wide
-from matloom.spec.footprint import Footprint, Region, footprint
+from matloom.spec.footprint import Footprint, Region, footprint_under
 from matloom.spec.isa import Counter, Fault, Mode
 from matloom.spec.machine import machine_of
 from matloom.spec.port import Outcome, Progress
@@ -38,6 +39,7 @@ class Emulator:
         self.memory = np.zeros(arch.memory_bytes, np.uint8)
         self.scratchpad = np.zeros(arch.scratchpad_codes, np.int16)
         self._table = np.zeros((fixed.SEGMENTS, 2), np.int16)
+        self._window_steps = isa.Window()
         self._held = np.zeros((arch.block_rows, arch.cols), np.int64)
         self._peak, self._total, self._mantissa, self._exponent = np.zeros(
             (4, arch.block_rows, 1), np.int64
@@ -79,7 +81,7 @@ class Emulator:
                     break
                 self.execute(instruction)
                 running = {} if instruction.wait else running
-                running[instruction.unit] = footprint(instruction)
+                running[instruction.unit] = self._footprint(instruction)
                 if len(running) == 2 and _race(*running.values()):
                     raise DeviceError(f"Instruction {index} races with the other unit.")
             else:
@@ -87,6 +89,9 @@ class Emulator:
         except ProgramFault as stop:
             fault = stop.fault
         return Outcome(fault, {Counter.SATURATIONS: self.saturations})
+
+    def _footprint(self, i: isa.Instruction) -> Footprint:
+        return footprint_under(self._window_steps, i, self.arch)
 
     def _fetch(self, address: int) -> isa.Instruction:
         try:
@@ -99,7 +104,7 @@ class Emulator:
         if not _legal(self.arch, i):
             raise ProgramFault(Fault.ILLEGAL_INSTRUCTION)
         _check_widths(self.arch, i)
-        reads, writes = footprint(i)
+        reads, writes = self._footprint(i)
         operands = [self._matrix(region) for region in reads]
         results = [self._matrix(region) for region in writes]
         for written in writes:
@@ -117,6 +122,8 @@ class Emulator:
                     block[:] = codes
             case isa.Table():
                 self._table = self._constants(i).view("<i2").reshape(-1, 2).copy()
+            case isa.Window():
+                self._window_steps = i
             case isa.Matmul():
                 result = self._matmul(i, *operands)
             case isa.Vector():
@@ -178,10 +185,15 @@ class Emulator:
             tile_data, record_data = np.hsplit(data.reshape(-1, (tiles + records) or 1), [tiles])
         if b is None:
             weights = stream.unpack_tiles(self.arch, tile_data.reshape(-1, tiles), i.source)
-            b = weights[: i.cols, : i.depth]
-        total = fixed.product(a, b.T)
+            b = weights[: i.cols] if i.windowed else weights[: i.cols, : i.depth]
+        multiply = self._largest_tile if i.largest else fixed.product
+        if i.windowed:
+            total = self._multiply_windows(i, b, multiply)
+        else:
+            total = multiply(a, b.T)
         if i.resume:
-            total += self._held[: i.rows, : i.cols]
+            held = self._held[: i.rows, : i.cols]
+            total = np.maximum(total, held) if i.largest else total + held
         if i.hold:
             self._held[: i.rows, : i.cols] = total
             return None
@@ -189,7 +201,32 @@ class Emulator:
         spare = 64 - self.arch.accumulator_bits
         return self._finish(i, (total + parameters.bias) << spare >> spare, parameters)
 
+    def _largest_tile(self, a: NDArray[Any], b: NDArray[Any]) -> Wide:
+        """Return what the tiles of a @ b give, if the largest sum is kept and not the total."""
+        size = self.arch.rows
+        tiles = (slice(start, start + size) for start in range(0, len(b), size))
+        return np.max([fixed.product(a[:, tile], b[tile]) for tile in tiles], axis=0)
+
+    def _multiply_windows(
+        self, i: isa.Matmul, weights: NDArray[Any], multiply: Callable[..., Wide]
+    ) -> Wide:
+        window = self._window_steps
+        terms = windows.terms(window, i.depth, self.arch.rows)
+        addresses = windows.row_starts(i, window)[:, None] + terms.offsets
+        depth = stream.ceil_div(i.depth, self.arch.rows) * self.arch.rows
+        codes = np.zeros((i.rows, depth), np.int16)
+        # With no step between them, all groups read the same codes.
+        width = self.arch.cols if window.group_step else i.cols
+        totals = []
+        for group, first in enumerate(range(0, i.cols, width)):
+            codes[:, terms.positions] = self.scratchpad[addresses + group * window.group_step]
+            totals.append(multiply(codes, weights[first : first + width, :depth].T))
+        return np.hstack(totals)
+
     def _vector(self, i: isa.Vector, a: Codes, b: Codes | None = None) -> Codes | None:
+        if i.windowed:
+            columns = np.arange(i.cols) * (not i.spread_a)
+            a = self.scratchpad[windows.row_starts(i, self._window_steps)[:, None] + columns]
         records = self._records(i, self._constants(i))
         x, y = a.astype(np.int64), 1 if b is None else b
         peak, total = self._peak[: i.rows], self._total[: i.rows]
@@ -221,22 +258,28 @@ class Emulator:
 
 def _legal(arch: Arch, i: isa.Instruction) -> bool:
     abilities = machine_of(arch).abilities
-    if any(getattr(i, count, 1) == 0 for count in ("rows", "cols", "depth")):
+    if not abilities.has(type(i)) or any(getattr(i, count, 1) == 0 for count in isa.COUNTS):
         return False
     if isinstance(i, isa.Transfer):
         gather, narrow = i.gather, isinstance(i, isa.Load) and i.narrow
         aligned = i.memory % 2 == 0 and i.pitch % (4 if gather else 2) == 0
         lacking = (gather and not abilities.gathers) or (narrow and not abilities.narrow_loads)
         return aligned and not lacking
-    if getattr(i, "rows", 1) > arch.block_rows:
+    if max(getattr(i, "rows", 1), getattr(i, "line", 1)) > arch.block_rows:
+        return False
+    if isinstance(i, isa.Tiled) and i.windowed and not abilities.windows:
         return False
     if isinstance(i, isa.Streaming) and (i.stream | i.stream_bytes) % arch.word_bytes:
         return False
     if isinstance(i, isa.Matmul):
         if (i.hold or i.resume) and i.cols > arch.cols:
             return False
+        if i.largest and not abilities.pools_on_the_array:
+            return False
+        if i.windowed and i.source == isa.Source.SCRATCHPAD:
+            return False
         return i.source in abilities.weight_sources
-    return abilities.vector_unit or not isinstance(i, isa.Vector | isa.Invert)
+    return True
 
 
 def _check_widths(arch: Arch, i: isa.Instruction) -> None:
@@ -246,7 +289,7 @@ def _check_widths(arch: Arch, i: isa.Instruction) -> None:
         value = getattr(i, name)
         if width == 32 and name != "stream_bytes" and value >> machine.memory.byte_address_bits:
             raise ProgramFault(Fault.MEMORY_ADDRESS)
-        counts = name in ("cols", "depth")
+        counts = name in isa.COUNTS
         if width == 20 and value >> (machine.scratchpad.address_bits + counts):
             raise ProgramFault(Fault.SCRATCHPAD_ADDRESS)
 

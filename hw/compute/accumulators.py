@@ -14,6 +14,7 @@ from .storage import RegisteredRam
 class Accumulators(wiring.Component):
     """Adds the array's sums to a row of a RAM every cycle.
 
+    largest   Keep the larger of the two instead, in a core that pools on the array.
     entering  A row enters the array. One row may come only once in UPDATE_CYCLES.
     array     The array's sums for it, `ArraySpec.cycles` later.
     finished  Its totals, a cycle after that, if they are complete and go to the output stage.
@@ -24,6 +25,7 @@ class Accumulators(wiring.Component):
         self._spec = spec
         super().__init__(
             {
+                "largest": In(1),
                 "entering": In(ENTERING_ROWS),
                 "array": In(Sums(spec.array)),
                 "finished": Out(FinishedRows(spec.array)),
@@ -49,6 +51,9 @@ class Accumulators(wiring.Component):
             partial, total = self.array.sums[n], self.finished.totals[n]
             so_far = ram.read_data.word_select(place, bits)
             new = Mux(rows[adding].fresh, partial, so_far + partial)
+            if spec.abilities.pools_on_the_array:
+                replaces = rows[adding].fresh | self.largest & (partial > so_far.as_signed())
+                new = Mux(replaces, partial, Mux(self.largest, so_far, so_far + partial))
             m.d.comb += total.eq(registered(m, new[:bits], f"total_{n}"))
         m.d.comb += [
             ram.read_address.eq(index),

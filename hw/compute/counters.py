@@ -9,22 +9,22 @@ class Loop(wiring.Component):
     """Works through `total` things, `size` of them a step, and then starts again.
 
     restart  Go to the first step. It is needed whenever `total` has changed.
+    cut      A step from here goes to the first, even if this is not the last.
     last     This step is the last.
     count    The things in this step: `size`, or fewer in the last.
     """
 
     def __init__(self, total: Value, size: int = 1) -> None:
         self._total, self._size = total, size
-        super().__init__(
-            {"restart": In(1), "step": In(1), "last": Out(1), "count": Out(range(size + 1))}
-        )
+        inputs = {name: In(1) for name in ("restart", "step", "cut")}
+        super().__init__(inputs | {"last": Out(1), "count": Out(range(size + 1))})
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
         size = self._size
         # The things that are left after this step, less one.
         rest = Signal(signed(max(len(self._total), size.bit_length()) + 1), reset_less=True)
-        reload = self.restart | self.last
+        reload = self.restart | self.last | self.cut
         with m.If(self.restart | self.step):
             m.d.sync += rest.eq(Mux(reload, self._total, rest) + Mux(reload, -size - 1, -size))
         tail = rest[: len(self.count)] + size + 1

@@ -15,6 +15,7 @@ from ..ports import instruction_view
 
 _FLAGS = {
     "load_table": "It is a `Table`.",
+    "set_window": "It is a `Window`, whose fields lie where a `Matmul` has its own.",
     "matmul": "It is a `Matmul`.",
     "vector": "It is a `Vector`.",
     "invert": "It is an `Invert`.",
@@ -22,6 +23,9 @@ _FLAGS = {
     "wide": "Streamed weights have 16 bits.",
     "packed": "Streamed weights have 4 bits.",
     "resident": "Weight tiles come from the scratchpad.",
+    "lined": "Rows come in the window's lines.",
+    "tapped": "Terms come in the window's runs.",
+    "largest": "The accumulators keep the largest sum.",
     "binary": "A vector mode reads y.",
     "y_each_row": "Each row has a y of its own. Otherwise one read serves a group.",
     "peaking": "The mode is PEAK, which takes a whole row of a group in one beat.",
@@ -110,6 +114,9 @@ class JobDecoder(wiring.Component):
         def if_vector(value: Value) -> Value:
             return value if spec.abilities.vector_unit else Const(0)
 
+        def if_windows(value: Value) -> Value:
+            return value if spec.abilities.windows else Const(0)
+
         matmul, vector = is_a(isa.Matmul), if_vector(is_a(isa.Vector))
         mode = elementwise.mode
         resident = if_vector(matmul & (product.source == Source.SCRATCHPAD))
@@ -132,6 +139,10 @@ class JobDecoder(wiring.Component):
             "spread_b": if_vector(vector & elementwise.spread_b),
             "root": if_vector(inversion.root),
             "load_table": is_a(isa.Table),
+            "set_window": if_windows(is_a(isa.Window)),
+            "lined": if_windows(product.windowed),
+            "tapped": if_windows(matmul & product.windowed),
+            "largest": product.largest if spec.abilities.pools_on_the_array else Const(0),
             "matmul": matmul,
             "vector": vector,
             "invert": if_vector(is_a(isa.Invert)),

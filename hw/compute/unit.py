@@ -1,4 +1,4 @@
-"""The compute unit: it carries out `Table`, `Matmul`, `Vector` and `Invert`. It is only wiring.
+"""The compute unit: it carries out every instruction but the transfers. It is only wiring.
 
                           constants: tiles           records, table
                                       v                    v
@@ -85,6 +85,7 @@ class ComputeUnit(wiring.Component):
         connect(m, feeder.read, flipped(self.read))
         connect(m, feeder.array, array.feed)
         connect(m, feeder.entering, accumulators.entering)
+        m.d.comb += accumulators.largest.eq(job.largest)
         connect(m, array.output, accumulators.array)
         connect(m, accumulators.finished, results.array)
         connect(m, feeder.queue, results.feeder)
@@ -92,8 +93,9 @@ class ComputeUnit(wiring.Component):
         connect(m, output.write, flipped(self.write))
 
         # The end of the instruction, and what the sequencer watches.
+        prepared = constants.table_loaded | job.set_window & job.start
         m.d.comb += [
-            decoder.done.eq(constants.table_loaded | accumulators.held | output.done),
+            decoder.done.eq(prepared | accumulators.held | output.done),
             self.saturated.eq(output.saturated),
             self.array_active.eq(feeder.array_active),
             self.weight_stall.eq(feeder.weight_stall),

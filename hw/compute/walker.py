@@ -4,7 +4,7 @@ from typing import Any
 
 from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
-from amaranth.lib.wiring import In, Out
+from amaranth.lib.wiring import In, Out, connect, flipped
 
 from matloom.spec.machine import ComputeSpec
 
@@ -12,6 +12,7 @@ from ..pipeline import registered
 from .channels import ROW_TAG
 from .counters import Loop, digit
 from .job import Job, pointer_bits
+from .window import WindowSteps
 
 #: `past_end` registers an addition, and then a comparison.
 CHECK_CYCLES = 2
@@ -80,6 +81,14 @@ class OperandWalker(wiring.Component):
             tiles.step.eq(rows.step & rows.last),
             groups.step.eq(tiles.step & tiles.last),
         ]
+        m.submodules.window = window = WindowSteps(spec)
+        connect(m, flipped(job), window.job)
+        m.d.comb += [
+            window.next_row.eq(rows.step),
+            window.last_row.eq(rows.last),
+            window.next_tile.eq(tiles.step),
+            window.last_tile.eq(tiles.last),
+        ]
         final = rows.last & tiles.last & groups.last
         with m.If(job.start):
             m.d.sync += running.eq(job.matmul | job.vector)
@@ -93,11 +102,12 @@ class OperandWalker(wiring.Component):
         first_row, first_tile = Signal(reset_less=True), Signal(reset_less=True)
         with m.If(job.start | rows.step):
             again = job.start | rows.last
-            m.d.sync += [a_row.eq(Mux(again, job.a, a_row + job.a_stride)), first_row.eq(again)]
+            m.d.sync += [a_row.eq(Mux(again, job.a, a_row + window.row_step)), first_row.eq(again)]
         with m.If(job.start | tiles.step):
             again = job.start | tiles.last & ~job.vector
-            stride = Mux(job.vector, spec.array.cols, spec.array.rows)
-            m.d.sync += [offset.eq(Mux(again, 0, offset + stride)), first_tile.eq(again)]
+            origin = Mux(job.start, 0, window.next_origin)
+            m.d.sync += offset.eq(Mux(again, origin, offset + window.tile_step))
+            m.d.sync += first_tile.eq(again)
 
         column, columns_end = digit(m, advance & at_b & job.resident, spec.array.cols, "column")
         if spec.abilities.vector_unit:
@@ -123,6 +133,7 @@ class OperandWalker(wiring.Component):
         purpose = Signal(read_purpose(spec), reset_less=True)
         with m.If(self.reads.ready):
             unwanted = at_b & job.resident & (column >= groups.count)
+            terms = Mux(job.tapped, window.terms, tiles.count)
             swap = first_row & ~at_b & ~job.vector
             m.d.sync += [
                 self.reads.valid.eq(running & ~unwanted),
@@ -130,7 +141,7 @@ class OperandWalker(wiring.Component):
                 is_spread.eq(spread),
                 waits.eq(swap if spec.array.winograd else swap & (job.streamed | job.short)),
                 purpose.is_b.eq(at_b),
-                purpose.count.eq(Mux(job.vector, groups.count, tiles.count)),
+                purpose.count.eq(Mux(job.vector, groups.count, terms)),
                 purpose.column.eq(column),
                 purpose.swap.eq(swap),
                 purpose.row.last_row.eq(rows.last),

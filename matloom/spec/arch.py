@@ -64,6 +64,9 @@ class Arch:
     #: Whether 4-bit weights stay 4 bits wide in memory. Without the decoder they take 16. It is
     #: left out of a core that cannot use it.
     weight_decoder: bool = True
+    #: Whether the core reads the windows of a convolution or a pool where they lie. Without that
+    #: they are copied through memory first, and a core without the vector unit cannot pool.
+    windows: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import isa
+from . import isa, windows
+from .arch import Arch
 from .isa import Mode
 
 
@@ -41,8 +42,17 @@ class Footprint(NamedTuple):
     writes: tuple[Region, ...] = ()
 
 
+def footprint_under(window: isa.Window, i: isa.Instruction, arch: Arch) -> Footprint:
+    """As `footprint`, for any instruction. Windows count as every code from first to last."""
+    plain = footprint(i)
+    if not isinstance(i, isa.Tiled) or not i.windowed:
+        return plain
+    covered = Region(i.a, 1, 0, windows.span(i, window, (arch.rows, arch.cols)))
+    return plain._replace(reads=(covered, *plain.reads[1:]))
+
+
 def footprint(i: isa.Instruction) -> Footprint:
-    """Return the regions of an instruction. Its operands are in the order a, b."""
+    """Return the regions of an instruction that is not `windowed`. Operand a comes before b."""
     if isinstance(i, isa.Load):
         return Footprint((), (Region(i.scratch, i.rows, i.row_stride, i.cols, i.col_stride),))
     if isinstance(i, isa.Store):

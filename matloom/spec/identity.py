@@ -27,7 +27,7 @@ FIXED_FIELDS = (
     *("scratchpad_bytes", "prefetch_bytes", "memory", "memory_bytes", "clock_mhz"),
 )
 #: Cores that were built before a field existed have this value of it.
-_UNREPORTED: dict[str, Any] = {"weight_decoder": False}
+_UNREPORTED: dict[str, Any] = {"weight_decoder": False, "windows": False}
 #: No identity has fewer registers.
 SHORTEST = 1 + len(FIXED_FIELDS)
 #: As many as one reply can hold.

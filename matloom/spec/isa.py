@@ -181,6 +181,8 @@ class Tiled(Streaming):
     table: bool = _at(5)
     uniform: bool = _at(6)
     resume: bool = _at(7)
+    #: Operand a lies as the last `Window` says.
+    windowed: bool = _at(11)
     #: At most `Arch.block_rows`.
     rows: int = _at(16, 16, 1)
     a: int = _at(96, 20)
@@ -206,12 +208,16 @@ class Matmul(Tiled):
 
     The stream holds a group's weight tiles, if they are streamed, and then its records, unless
     `hold` is set. `hold` and `resume` split a long sum over several instructions, and need `cols`
-    of at most `Arch.cols`. The result may not overlap an operand.
+    of at most `Arch.cols`. The result may not overlap an operand. A `windowed` product takes its
+    weights from the stream.
     """
 
     opcode = 5
 
     hold: bool = _at(8)
+    #: Keep the largest of the tiles' sums, in place of their total. This is how a core with
+    #: `Arch.windows` and no vector unit pools, and no other core has it.
+    largest: bool = _at(9)
     source: Source = _at(12, 2)
     depth: int = _at(236, 20, 1)
 
@@ -264,8 +270,41 @@ class Invert(Instruction):
     epsilon: int = _at(96, 48)
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Window(Instruction):
+    """Say where `windowed` instructions find operand a, so that a convolution needs no copies.
+
+    Their rows come in lines, as a picture's pixels do. The first row starts at `a`, and each of the
+    others `a_stride` after the one before it, or `line_step` if that was the last of a line.
+
+    A `Matmul` also takes the terms of a row in runs of consecutive codes, one for each tap of a
+    kernel. Each run starts a new tile, and is filled up with zeros; `depth` counts those too. Tiles
+    start `Arch.rows` apart within a run. From the start of a run's last tile, the next run is
+    `tap_step` on, or `kernel_step` after every `taps` runs. Each group of columns starts
+    `group_step` after the one before it.
+
+    Only a core with `Arch.windows` has this instruction.
+    """
+
+    opcode = 8
+    unit = Unit.COMPUTE
+
+    #: Rows in a line; at most `Arch.block_rows`.
+    line: int = _at(16, 16, 1)
+    line_step: int = _at(96, 20)
+    tap_step: int = _at(116, 20)
+    kernel_step: int = _at(176, 20)
+    group_step: int = _at(196, 20)
+    #: Terms in a run.
+    run: int = _at(216, 20, 1)
+    taps: int = _at(236, 20, 1)
+
+
+#: The fields that count something, and so are at least 1.
+COUNTS = ("rows", "cols", "depth", "line", "run", "taps")
+
 INSTRUCTIONS: dict[int, type[Instruction]] = {
-    kind.opcode: kind for kind in (End, Load, Store, Table, Matmul, Vector, Invert)
+    kind.opcode: kind for kind in (End, Load, Store, Table, Matmul, Vector, Invert, Window)
 }
 
 

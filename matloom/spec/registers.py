@@ -103,9 +103,10 @@ def axi_arch(arch: Arch) -> Arch:
 def signature(arch: Arch) -> int:
     """Return a digest of all that a memory image depends on, which the clock is not among.
 
-    Nor is the weight decoder: a core without one stops at the first instruction that needs it.
+    Nor are the weight decoder and the windows: a core without one stops at the first instruction
+    that needs it.
     """
-    essentials = replace(arch, clock_mhz=1, weight_decoder=False)
+    essentials = replace(arch, clock_mhz=1, weight_decoder=False, windows=False)
     values = [VERSIONS, *identity.encode_settings(essentials)]
     return zlib.crc32(struct.pack(f"<{len(values)}I", *values))
 

@@ -1,7 +1,7 @@
 """Cores and drivers from different releases, between which `Arch` has gained a field."""
 
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import pytest
 
@@ -13,6 +13,7 @@ from tests.hw.link_rig import ARCH, rig
 
 #: What an iCEBreaker that was flashed with matloom 0.1.0 reports.
 RELEASED = [0x000D_0101, 2, 2, 1, 0, 8, 32, 64, 4096, 512, 1, 131072, 30]
+RELEASED_CORE = replace(PRESETS["icebreaker"], windows=False)
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,18 @@ def test_a_core_describes_itself(arch):
 
 
 def test_released_bitstreams_and_images_keep_their_identity():
-    assert identity.encode(PRESETS["icebreaker"]) == RELEASED
+    assert identity.encode(RELEASED_CORE) == RELEASED
     assert registers.signature(PRESETS["axi-16x16"]) == 0x7C49BC78
 
 
-def test_a_core_that_reports_no_weight_decoder_has_none():
+def test_a_core_that_reports_no_weight_decoder_or_windows_has_none():
     released = identity.decode_settings(identity.encode_settings(Arch())[: identity.SHORTEST - 1])
-    assert released == Arch(weight_decoder=False) != Arch()
+    assert released == Arch(weight_decoder=False, windows=False) != Arch()
 
 
 def test_a_new_field_leaves_a_released_board_working(monkeypatch):
     monkeypatch.setattr(identity, "Arch", LaterArch)
-    same_core = LaterArch(**asdict(PRESETS["icebreaker"]))
+    same_core = LaterArch(**asdict(RELEASED_CORE))
     assert decode(RELEASED) == same_core
     assert identity.encode(same_core) == RELEASED
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from matloom.spec import fixed, isa, packed, stream
 from matloom.spec.isa import Mode, Source
+from matloom.spec.machine import machine_of
 from tests.host.graphs import packed_weights
 from tests.hw.compute.unit_bench import matmul_stream
 
@@ -39,8 +40,29 @@ class RandomProgram:
         records = self._records(instruction, self._signed(bits, instruction.cols), bits)
         self._add(instruction, matmul_stream(arch, instruction, weight, records))
 
+    def windows(self):
+        """A window, and instructions that read by it. Its steps keep them in a's third."""
+        arch = self.arch
+        steps = ("line_step", "tap_step", "kernel_step", "group_step")
+        window = isa.Window(
+            line=self._rows(),
+            run=self._up_to(2 * arch.rows + 1),
+            taps=self._up_to(3),
+            **{name: self._up_to(12) - 1 for name in steps},
+        )
+        self._add(window)
+        places = {"windowed": True, "a": self._up_to(20), "a_stride": self._up_to(9)}
+        streamed = set(machine_of(arch).abilities.weight_sources) - {Source.SCRATCHPAD}
+        for source in sorted(streamed):
+            largest = not arch.vector and self._flip()
+            depth = self._up_to(8 * arch.rows)
+            self.matmul(source=source, depth=depth, largest=largest, **places)
+        if arch.vector:
+            self.vector(Mode.MAXIMUM, **places)
+
     def split_matmul(self):
         shape = {"rows": self._rows(), "cols": self._up_to(self.arch.cols)}
+        shape["largest"] = not self.arch.vector and self._flip()
         self.matmul(hold=True, **shape)
         self.matmul(hold=True, resume=True, **shape)
         self.matmul(resume=True, **shape)
@@ -51,7 +73,7 @@ class RandomProgram:
         fields = self._shape(flags | fields)
         if self._flip(0.3) if shared_y is None else shared_y:
             fields["b_stride"] = 0
-        if not fields["spread_a"] and self._flip(0.3):
+        if not fields["spread_a"] and "windowed" not in fields and self._flip(0.3):
             fields |= {"out": fields["a"], "out_stride": fields["a_stride"]}
         instruction = isa.Vector(mode=mode, **fields)
         bits = bits or {Mode.AFFINE: 24, Mode.MAXIMUM: 16, Mode.EXP: 16}.get(mode, 31)
@@ -85,6 +107,8 @@ class RandomProgram:
             if self.arch.weight_decoder:
                 self.matmul(source=Source.STREAM4)
             self.split_matmul()
+            self.windows()
+            self.windows()
             if self.arch.vector:
                 for mode in (Mode.AFFINE, Mode.ADD, Mode.MUL, Mode.MAXIMUM):
                     self.vector(mode)
@@ -111,7 +135,8 @@ class RandomProgram:
             stride = width + self._up_to(3) - 1
             spare = third - (height - 1) * stride - width
             start = place * third + (spare if self._flip() else self._up_to(spare))
-            fields |= {name: start, f"{name}_stride": stride}
+            if name != "a" or "windowed" not in fields:
+                fields |= {name: start, f"{name}_stride": stride}
         if self._flip():
             self.bench.scratchpad[fields["b"] :: 3][:40] = 0  # for the masks
         return fields

@@ -1,0 +1,78 @@
+"""The steps through the scratchpad that read a convolution's windows where they lie."""
+
+from typing import Any
+
+from amaranth import Module, Mux, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from matloom.spec import isa
+from matloom.spec.machine import ComputeSpec
+
+from .counters import Loop
+from .job import Job, pointer_bits
+
+
+class WindowSteps(wiring.Component):
+    """Holds the last `Window`, and tells the walker how far to step, in the same cycle.
+
+    Where the instruction is not `windowed`, the steps are those of a plain matrix.
+
+    next_row, last_row    The walker leaves a row; that is the instruction's last.
+    next_tile, last_tile  The same for a tile, and the last of a group.
+    row_step, tile_step   From this row to the next, and from this tile to the next.
+    next_origin           Where the next group of columns starts in each row.
+    terms                 The terms of this tile that are in its run.
+    """
+
+    def __init__(self, spec: ComputeSpec) -> None:
+        self._spec = spec
+        inputs = {name: In(1) for name in ("next_row", "last_row", "next_tile", "last_tile")}
+        steps = ("row_step", "tile_step", "next_origin")
+        outputs = {name: Out(pointer_bits(spec)) for name in steps}
+        terms = Out(range(spec.array.rows + 1))
+        super().__init__({"job": In(Job(spec)), "terms": terms} | inputs | outputs)
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        array, job, window = self._spec.array, self.job, self._held(m)
+        m.submodules.line = line = Loop(window["line"])
+        m.submodules.run = run = Loop(window["run"], array.rows)
+        m.submodules.taps = taps = Loop(window["taps"])
+        m.d.comb += [loop.restart.eq(job.start) for loop in (line, run, taps)]
+        m.d.comb += [
+            line.step.eq(self.next_row),
+            line.cut.eq(self.last_row),
+            run.step.eq(self.next_tile),
+            run.cut.eq(self.last_tile),
+            taps.step.eq(self.next_tile & (run.last | self.last_tile)),
+            taps.cut.eq(self.last_tile),
+        ]
+
+        to_next_run = Mux(taps.last, window["kernel_step"], window["tap_step"])
+        plain_tile_step = Mux(job.vector, array.cols, array.rows)
+        m.d.comb += [
+            self.row_step.eq(Mux(job.lined & line.last, window["line_step"], job.a_stride)),
+            self.tile_step.eq(Mux(job.tapped & run.last, to_next_run, plain_tile_step)),
+            self.terms.eq(run.count),
+        ]
+
+        origin = Signal.like(self.next_origin, name="origin", reset_less=True)
+        with m.If(job.start | self.next_tile & self.last_tile):
+            following = Mux(job.start, 0, origin) + window["group_step"]
+            m.d.sync += origin.eq(Mux(job.tapped, following, 0))
+        m.d.comb += self.next_origin.eq(origin)
+        return m
+
+    def _held(self, m: Module) -> dict[str, Any]:
+        """Return the window's fields, which are copied from those at the same bits of the job."""
+        job = self.job
+        in_job = {field.offset: field.name for field in isa.layout(isa.Matmul)}
+        held = {}
+        for field in isa.layout(isa.Window):
+            if field.name != "wait":
+                source = getattr(job, in_job[field.offset])
+                held[field.name] = Signal.like(source, name=field.name, reset_less=True)
+                with m.If(job.set_window & job.start):
+                    m.d.sync += held[field.name].eq(source)
+        return held
