@@ -24,7 +24,7 @@ from .batching import Samples
 from .schedule import Plan, lay_out
 from .schedule.batches import Excess
 from .schedule.program import Program, build, fit
-from .schedule.segments import split
+from .schedule.segments import segments_on
 from .shelf import Shelf
 from .stats import Stats, Totals
 from .texts import Texts, texts_of
@@ -77,7 +77,7 @@ class Net:
         self.plan: Plan | None = None
         self._runner = runner
         self._constants = lay_out(bundle.graph, self.arch)
-        self._segments = split(bundle.graph, [w.value.name for w in bundle.graph.ranges.watches])
+        self._segments = segments_on(bundle.graph, self.arch)
         self._programs = Shelf(self.arch, self._constants.size, len(self._segments))
         #: The length of the first texts that this net was given.
         self._first_length: int | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from matloom.spec import operators
 from matloom.spec.graph import FALLBACK, Graph
 from matloom.spec.isa import Counter
 from matloom.spec.port import Port
@@ -12,6 +13,7 @@ from matloom.support.text_table import TextTable
 
 from .range_check import RangeCheck
 from .schedule.program import Program
+from .schedule.segments import finished_on_host
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +62,8 @@ class Totals:
         self.range_check = RangeCheck(graph)
         self._port, self._link_bytes = port, 0
         self._host_ops = [node.args["operator"] for node in graph.nodes if node.op == FALLBACK]
+        finished = (node.op for node in finished_on_host(graph, port.arch))
+        self._host_ops += dict.fromkeys(op for op in finished if op in operators.ARITHMETIC)
         self._macs = 0
         self._counters: Tally[Counter] = Tally()
 

@@ -18,6 +18,9 @@ from .table import Call, lowers
 
 functional = torch.nn.functional
 
+#: A larger average pool is done one axis at a time, which takes fewer weights.
+_MOST_TAPS = 64
+
 
 def _each(setting: int | Sequence[int], count: int) -> list[int]:
     values = [setting] if isinstance(setting, int) else list(setting)
@@ -57,7 +60,14 @@ def _convolution(
 
 
 def _correlate(
-    call: Call, x: Value, weight: Value, bias: Any, stride: Any, dilation: Any, groups: int
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Any,
+    stride: Any,
+    dilation: Any,
+    groups: int,
+    exact: bool = False,
 ) -> Value:
     """Slide the kernel over `x`, which is padded and has its channels last."""
     if not weight.is_constant:
@@ -65,13 +75,23 @@ def _correlate(
     outputs, _, *kernel = weight.shape
     channel = x.rank - 1
     first = channel - len(kernel)
+    # The scheduler slides kernels of one or two axes. One tap is a plain layer, if it is ungrouped.
+    slides = len(kernel) < 3 and (groups > 1 or elements(kernel) > 1)
     for n, size in enumerate(kernel):
-        x = views.windows(x, first + n, size, stride[n], dilation[n], call.shape[first + 1 + n])
+        count = call.shape[first + 1 + n]
+        x = views.windows(x, first + n, size, stride[n], dilation[n], count, whole=slides)
     places = x.shape[:channel]
+    if groups > 1 and slides:
+        matrix = weight["array"].reshape(outputs, -1)
+        patches = reshape(x, (*places, groups * matrix.shape[1]))
+        result = arithmetic.linear(patches, matrix, exact=exact, groups=groups)
+        return move_axis(result if bias is None else add(result, bias), -1, first)
+
     patches = move_axis(x, channel, -1)
     matrix = np.moveaxis(weight["array"], 1, -1).reshape(outputs, -1)
     if groups == 1:
-        result = arithmetic.linear(reshape(patches, (*places, matrix.shape[1])), matrix)
+        patches = reshape(patches, (*places, matrix.shape[1]))
+        result = arithmetic.linear(patches, matrix, exact=exact)
     else:
         patches = reshape(patches, (elements(places), elements(kernel), groups, weight.shape[1]))
         patches = reshape(move_axis(patches, 2, 0), (groups, elements(places), matrix.shape[1]))
@@ -156,6 +176,30 @@ def _mixed(x: Value, axis: int, mix: Callable[[torch.Tensor], torch.Tensor]) -> 
     return reshape(mixed, resized(x.shape, axis, len(matrix)))
 
 
+def _window_means(
+    call: Call, x: Value, kernel: list[int], stride: list[int], padding: list[int]
+) -> Value | None:
+    """Return an average pool as one mean or as a depthwise layer, if it can be either."""
+    count = len(kernel)
+    first = x.rank - count - 1
+    channels = x.shape[first]
+    if list(x.shape[first + 1 :]) == kernel and not any(padding):
+        return _mean_of_all(call, x, count)
+    if count > 2 or not isinstance(channels, int) or elements(kernel) > _MOST_TAPS:
+        return None
+    x = move_axis(on_core(x), first, -1)
+    for n, margin in enumerate(padding):
+        x = pad(x, first + n, margin, margin, "constant")
+    ones = host.constant(np.ones((channels, 1, *kernel)))
+    sums = _correlate(call, x, ones, None, stride, [1] * count, channels, exact=True)
+    return affine(sums, 1 / elements(kernel))
+
+
+def _mean_of_all(call: Call, x: Value, count: int) -> Value:
+    channels_last = move_axis(on_core(x), -count - 1, -1)
+    return reshape(arithmetic.total(channels_last, range(-count - 1, -1), True), call.shape)
+
+
 @lowers("avg_pool1d", "avg_pool2d", "avg_pool3d")
 def _average_pool(
     call: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, *rest: Any
@@ -165,6 +209,9 @@ def _average_pool(
     count_padding, divisor = (*rest, None)[:2]
     if divisor:
         raise Unsupported("it has a divisor_override")
+    if not ceil and (count_padding or not any(padding)):
+        if means := _window_means(call, x, kernel, stride, padding):
+            return means
 
     def along(x: Value, axis: int, n: int, size: Size) -> Value:
         regular = not ceil and (count_padding or not padding[n])
@@ -184,8 +231,12 @@ def _average_pool(
 def _adaptive_average_pool(call: Call, x: Value, _: Any) -> Value:
     count = _spatial_axes(call)
     if elements(call.shape[-count:]) == 1:
-        channels_last = move_axis(on_core(x), -count - 1, -1)
-        return reshape(arithmetic.total(channels_last, range(-count - 1, -1), True), call.shape)
+        return _mean_of_all(call, x, count)
+    sizes = list(zip(x.shape[-count:], call.shape[-count:], strict=True))
+    if all(isinstance(old + new, int) and old % new == 0 for old, new in sizes):
+        kernel = [old // new for old, new in sizes]
+        if elements(kernel) > 1 and (means := _window_means(call, x, kernel, kernel, [0] * count)):
+            return means
 
     def along(x: Value, axis: int, n: int, size: Size) -> Value:
         if size == x.shape[axis]:

@@ -135,7 +135,7 @@ class ChannelScales:
             # The first operand's channels are summed, with no weights to take their scales.
             return reader["a"] not in group.members
         if reader.op == "linear":
-            return not self.is_shared(reader)
+            return not self.is_shared(reader) and reader["groups"] == 1
         return reader.op in _READ_CHANNELS
 
     def _for_peaks(self, group: Group, peaks: Array, uniform: float) -> Array | float:
@@ -245,8 +245,11 @@ class ChannelScales:
 
 
 def _is_learned_layer(value: Value) -> bool:
-    """Tell a linear layer of the model's own from one that defines an operator, such as a sum."""
-    return value.op == "linear" and not value["exact"]
+    """Tell a linear layer of the model's own from one that defines an operator, such as a sum.
+
+    A grouped layer is left out too: the steps of its own rows even out its channels.
+    """
+    return value.op == "linear" and not value["exact"] and value["groups"] == 1
 
 
 def _covering(proportions: Array, peaks: Array, headroom: float) -> Array:

@@ -13,6 +13,7 @@ from matloom.spec.packed import PackedWeights
 from matloom.support.errors import MatloomError
 
 from ..real import views
+from ..real.arithmetic import weighed
 from ..real.evaluate import Dimensions
 from ..real.values import Array, Value, transform
 from . import lookups
@@ -21,6 +22,7 @@ from .embeddings import packed_rows
 from .rounding import Rounding, fold
 from .scales import Scales
 from .sizes import Sizes
+from .small_cores import small_gain
 
 
 def _vector(parameter: Any) -> Array:
@@ -114,7 +116,10 @@ class Emitter:
 
     def _add(self, value: Value, scale: Array) -> Ref:
         worth = {name: self._scales[value[name]] * value[f"gain_{name}"] for name in "ab"}
-        unit = np.maximum(np.maximum(*map(np.abs, worth.values())), 1e-300) / (1 << 14)
+        larger = np.maximum(np.maximum(*map(np.abs, worth.values())), 1e-300)
+        unit = larger / (1 << 14)
+        if self._rounding.fits_small_boards:
+            unit = larger / small_gain(np.minimum(*map(np.abs, worth.values())) / larger)
         gains = {f"gain_{k}": _vector(np.rint(x / unit).astype(np.int16)) for k, x in worth.items()}
         return self.node("add", a=value["a"], b=value["b"], **gains, **_rescaling(unit / scale))
 
@@ -182,7 +187,8 @@ class Emitter:
         # Rounding the weights shifts each result by its error times the mean input. Take that back,
         # unless the layer has no bias: its zero for a row of padding may be about to be normalized.
         mean = (self._statistics.moments[x].mean / self._scales[x]).astype(np.float32)
-        drift = (weight - codes * steps.astype(np.float32)[:, None]) @ mean if bias.any() else 0
+        errors = weight - codes * steps.astype(np.float32)[:, None]
+        drift = weighed(value, errors, mean) if bias.any() else 0
         steps = np.where(codes.any(axis=1), steps, resolution / 256)
         sums = np.rint((offset + drift) / steps)
         if np.abs(sums).max() >= 1 << (fixed.BIAS_BITS - 1):
@@ -199,6 +205,7 @@ class Emitter:
             weight=stored,
             bias=_vector(sums.astype(np.int64)),
             **_rescaling(steps * unit / scale),
+            **({"groups": value["groups"]} if value["groups"] > 1 else {}),
         )
 
     def _too_wide(self, depth: int) -> MatloomError:

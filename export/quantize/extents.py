@@ -11,6 +11,7 @@ import numpy as np
 from matloom.spec.fixed import CODE_MAX, CODE_MIN
 
 from ..real import views
+from ..real.arithmetic import weighed
 from ..real.values import Array, Uses, Value
 from . import lookups
 from .calibrate import ENOUGH_ROWS, Statistics, is_average
@@ -127,7 +128,7 @@ class Extents:
             energy, deviations = moments.energy, _UNTRUSTED_DEVIATIONS
         else:
             energy, deviations = moments.spread, _TRUSTED_DEVIATIONS
-        variance = np.einsum("nk,nk,k->n", layer["weight"], layer["weight"], energy)
+        variance = weighed(layer, np.square(layer["weight"]), energy)
         return np.asarray(np.sqrt(variance) * np.abs(layer["gain"]) * deviations)
 
 

@@ -17,7 +17,7 @@ from matloom.spec.packed import Weights
 from ..real.arithmetic import stored_weight
 from ..real.evaluate import Dimensions, Inputs, one_by_one
 from ..real.values import Array, Value, identity, order
-from . import weights
+from . import small_cores, weights
 from .calibrate import ENOUGH_ROWS, Statistics, typical_sizes
 from .compensation import Compensation
 from .grids import grid_for
@@ -91,8 +91,8 @@ class Rounding:
             if stored_weight(value) is not None:
                 self._users[self._key(value)].append(value)
         self._rounded: dict[Any, Rounded] = {}
-        # A core that can run a norm or a softmax has wide sums.
-        self._for_small_cores = not any(value.op in ("normalize", "softmax") for value in values)
+        self._for_small_cores = not small_cores.needs_vector_unit(values)
+        self.fits_small_boards = small_cores.fits_small_boards(values, bits)
 
     def __getitem__(self, value: Value) -> Rounded:
         return self._rounded[self._key(value)]
@@ -130,7 +130,7 @@ class Rounding:
     def _compensable(self, users: Sequence[Value]) -> Value | None:
         """Return the one layer by whose inputs these weights can be rounded."""
         layers = [user for user in users if user.op == "linear"]
-        if len(layers) != 1 or self._bits(layers[0]) == 16:
+        if len(layers) != 1 or self._bits(layers[0]) == 16 or layers[0]["groups"] > 1:
             return None
         return layers[0] if self._statistics.moments[layers[0]["x"]].rows >= ENOUGH_ROWS else None
 

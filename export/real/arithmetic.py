@@ -160,14 +160,28 @@ def fill(x: Value, keep: Value, value: float) -> Value:
     return activation("fill", shape, x=expand(x, shape), keep=keep, value=float(value))
 
 
-def linear(x: Value, weight: Array, bias: ArrayLike = 0.0, exact: bool = False) -> Value:
-    """With `exact`, the weights define an operator, and get all the bits that they need."""
+def linear(
+    x: Value, weight: Array, bias: ArrayLike = 0.0, exact: bool = False, groups: int = 1
+) -> Value:
+    """With `exact`, the weights define an operator, and get all the bits that they need.
+
+    `groups` is as in `operators.linear`.
+    """
     if not weight.size:
         raise Unsupported("its weight is empty")
-    x = reshape(on_core(x), (*x.shape[:-1], weight.shape[1]))  # which fixes the width
+    x = reshape(on_core(x), (*x.shape[:-1], groups * weight.shape[1]))  # which fixes the width
     x, gain = peel_gain(x, uniform=True)
     args = {"weight": weight.astype(np.float32, copy=False), "bias": channels(bias)}
-    return activation("linear", (*x.shape[:-1], len(weight)), x=x, gain=gain, exact=exact, **args)
+    shape = (*x.shape[:-1], len(weight))
+    return activation("linear", shape, x=x, gain=gain, exact=exact, groups=groups, **args)
+
+
+def weighed(layer: Value, weight: Array, terms: Array) -> Array:
+    """Return weight @ terms, for a matrix like a layer's own, and a vector like a row of its x."""
+    if layer["groups"] == 1:
+        return np.asarray(weight @ terms)
+    blocks = weight.reshape(layer["groups"], -1, weight.shape[1])
+    return np.asarray(blocks @ terms.reshape(layer["groups"], -1, 1)).reshape(-1)
 
 
 def matmul(a: Value, b: Value, counted: bool = True) -> Value:

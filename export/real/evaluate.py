@@ -23,8 +23,10 @@ def _scaled(x: Array, gain: Array, bias: Array | None = None) -> Array:
     return x if bias is None or not bias.any() else x + bias.astype(np.float32)
 
 
-def _linear(x: Array, weight: Array, gain: Array, bias: Array, exact: bool) -> Array:
-    rows = x.reshape(-1, x.shape[-1]) @ weight.T
+def _linear(x: Array, weight: Array, gain: Array, bias: Array, exact: bool, groups: int) -> Array:
+    parts = x.reshape(-1, groups, weight.shape[1]).swapaxes(0, 1)
+    blocks = weight.reshape(groups, -1, weight.shape[1]).swapaxes(1, 2)
+    rows = (parts @ blocks).swapaxes(0, 1).reshape(-1, len(weight))
     return _scaled(rows, gain, bias).reshape(*x.shape[:-1], len(weight))
 
 

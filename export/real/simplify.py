@@ -75,7 +75,7 @@ def _affine_into_linear(value: Value, uses: Uses, stored: Counter[Any]) -> Value
             for reader in uses.get(x, ())
         )
 
-    if value.op != "linear":
+    if value.op != "linear" or value["groups"] > 1:
         return None
     between, x = [], value["x"]
     while x.op in views.VIEWS and views.keeps_channels(x):

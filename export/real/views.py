@@ -113,10 +113,15 @@ def narrow(x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value
     return slice_(x, axis, start, start + (size - 1) * step + 1, step, size)
 
 
-def windows(x: Value, axis: int, size: int, step: int, dilation: int, count: Size) -> Value:
-    """`count` sliding windows along an axis of an activation, each spanned by a new last axis."""
+def windows(
+    x: Value, axis: int, size: int, step: int, dilation: int, count: Size, whole: bool = False
+) -> Value:
+    """`count` sliding windows along an axis of an activation, each spanned by a new last axis.
+
+    Windows of one element become a slice, unless the scheduler is to find the kernel `whole`.
+    """
     shape = (*resized(x.shape, axis, count), size)
-    if size == 1:
+    if size == 1 and not whole:
         return reshape(narrow(x, axis, 0, count, step), shape)
     return _view("windows", x, shape, axis=axis % x.rank, size=size, step=step, dilation=dilation)
 

@@ -11,7 +11,8 @@
     order          overlaps them, as far as their `dependences` allow
     program        runs these steps for one segment, and `planning` for a whole graph
 
-`timing` steers the choices, and `replay` estimates the result.
+`sliding` adds convolutions and pools to these steps. `timing` steers the choices, and `replay`
+estimates the result.
 """
 
 from .planning import Estimate, Plan, estimate, lay_out, plan

@@ -1,6 +1,7 @@
 """The part of memory that no input changes: weights, channel parameters, tables and constants."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ from numpy.typing import NDArray
 from matloom.spec import fixed, isa, stream
 from matloom.spec.arch import Arch, describe
 from matloom.spec.bundle import fingerprint
-from matloom.spec.graph import Node
+from matloom.spec.graph import Input, Node
 from matloom.spec.packed import PackedWeights, Weights, stored_arrays
 from matloom.support.errors import CapacityError
 
-from .recipes import RECIPES, Channels, Pass
+from .recipes import POOL, RECIPES, Channels, Pass, Recipe
+from .sliding.choice import sliding_nodes
+from .sliding.kernels import Banding, Sliding, band_weights, banding
+from .sliding.patches import FILL_CODES
 
 ALIGNMENT = isa.INSTRUCTION_BYTES
 
@@ -32,6 +36,21 @@ def _narrowest(weight: NDArray[Any], widths: Sequence[int]) -> NDArray[Any]:
     return weight
 
 
+def _ungrouped(weight: Weights, layer: Node) -> Weights:
+    """Return a grouped layer's weights with the zeros between its groups written out."""
+    groups = layer.args.get("groups", 1)
+    if groups == 1:
+        return weight
+    blocks = np.asarray(weight).reshape(groups, len(weight) // groups, -1)
+    whole = np.zeros((*blocks.shape[:2], groups, blocks.shape[2]), blocks.dtype)
+    whole[range(groups), :, range(groups)] = blocks
+    return whole.reshape(len(weight), -1)
+
+
+def _channels_of(recipe: Recipe, node: Node) -> list[Channels]:
+    return [each.channels(node.args) for each in recipe.passes if isinstance(each, Pass)]
+
+
 class Stream(NamedTuple):
     """What an instruction streams: `group_bytes` for each group of columns."""
 
@@ -45,7 +64,9 @@ class Stream(NamedTuple):
 class Constants:
     """Gives each constant of some nodes its address on one core. Equal constants share one."""
 
-    def __init__(self, nodes: Sequence[Node], arch: Arch, start: int = 0) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], arch: Arch, start: int = 0, inputs: Sequence[Input] = ()
+    ) -> None:
         self.arch, self.start = arch, start
         self.size = 0
         #: By node: its streams, in the order of the instructions that read them.
@@ -56,6 +77,11 @@ class Constants:
         self.narrow: set[str] = set()
         #: By constant node: the layer whose tiles hold its codes, as a tied embedding's are.
         self.tied: dict[str, Stream] = {}
+        #: By node: the convolution or pool that stands in for it. It has a stream for each band.
+        self.sliding = sliding_nodes(arch, nodes, inputs)
+        self.bands: dict[str, Banding] = {}
+        #: By the code that pads an image: the address of `FILL_CODES` of it.
+        self.fills: dict[int, int] = {}
         self._placed: dict[object, tuple[int, Callable[[], NDArray[Any]]]] = {}
         self._layers: dict[str, Stream] = {}
         self.identity = self._records(Channels())
@@ -97,14 +123,40 @@ class Constants:
         return Stream(self._array(records), records.shape[1], uniform)
 
     def _streams(self, node: Node) -> tuple[Stream, ...]:
+        if node.name in self.sliding:
+            return self._sliding(node, self.sliding[node.name])
         recipe = RECIPES[node.op]
-        channels = [each.channels(node.args) for each in recipe.passes if isinstance(each, Pass)]
+        channels = _channels_of(recipe, node)
         if recipe.weights:
-            weight = node.args[recipe.weights]
-            if not (isinstance(weight, PackedWeights) and self.arch.weight_decoder):
-                weight = _narrowest(np.asarray(weight), recipe.stationary_bits)
+            weight = self._as_streamed(_ungrouped(node.args[recipe.weights], node))
             return tuple(self._layer(node, weight, each) for each in channels)
         return tuple(map(self._records, channels))
+
+    def _as_streamed(self, weight: Weights) -> Weights:
+        if isinstance(weight, PackedWeights) and self.arch.weight_decoder:
+            return weight
+        return _narrowest(np.asarray(weight), RECIPES["linear"].stationary_bits)
+
+    def _sliding(self, node: Node, layer: Sliding) -> tuple[Stream, ...]:
+        if any(axis.before or axis.after for axis in (layer.down, layer.across)):
+            self.fills[layer.fill] = self._array(np.full(FILL_CODES, layer.fill, "<i2"))
+        if layer.weight is None:
+            return tuple(map(self._records, _channels_of(POOL, node)))
+        arch, layer = self.arch, replace(layer, weight=self._as_streamed(layer.weight))
+        bands = self.bands[node.name] = banding(arch, layer)
+        if len(bands.outputs) == 1:
+            return (self._layer(node, band_weights(arch, layer, bands, 0), layer.records),)
+        # All bands make one matrix, in which each starts a group of the array's columns.
+        matrices, rows = [], []
+        for index, outputs in enumerate(bands.outputs):
+            spare = -len(outputs) % arch.cols
+            matrices.append(np.pad(band_weights(arch, layer, bands, index), ((0, spare), (0, 0))))
+            rows += [*outputs, *[0] * spare]
+        records = Channels(*(np.broadcast_to(each, layer.outputs)[rows] for each in layer.records))
+        whole = self._layer(node, np.concatenate(matrices), records)
+        band_bytes = len(matrices[0]) // arch.cols * whole.group_bytes
+        starts = range(whole.address, whole.address + len(matrices) * band_bytes, band_bytes)
+        return tuple(whole._replace(address=start) for start in starts)
 
     def _layer(self, node: Node, weight: Weights, channels: Channels) -> Stream:
         """Lay out weights as the array takes them: each group's tiles, and then its records."""

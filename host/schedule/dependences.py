@@ -4,7 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 
 from matloom.spec import isa
-from matloom.spec.footprint import footprint
+from matloom.spec.arch import Arch
+from matloom.spec.footprint import footprint_under
 
 from .emit import Step
 from .views import Buffer
@@ -44,16 +45,18 @@ class _LastUse:
         self._steps[first:end] = step, beyond
 
 
-def dependences(steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> list[Needs]:
+def dependences(arch: Arch, steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> list[Needs]:
     """Return what each step needs. A matrix counts as all from its first code to its last."""
     # In the scratchpad: by a load, by a store, and by compute's writes and by all of its accesses.
     filled, emptied, computed, touched = (_LastUse() for _ in range(4))
     # In memory.
     loaded, stored = _LastUse(), _LastUse()
     needs: list[Needs] = []
+    window = isa.Window()
     for index, (instruction, _, buffer) in enumerate(steps):
         compute = load = store = NONE
-        reads, writes = footprint(instruction)
+        window = instruction if isinstance(instruction, isa.Window) else window
+        reads, writes = footprint_under(window, instruction, arch)
         if isinstance(instruction, isa.Transfer):
             (region,) = reads + writes
             scratch = region.start, region.last + 1

@@ -14,6 +14,7 @@ from .lower import Operation
 from .outline import Access, Extent, Outline, Tile, Work
 from .recipes import Worker
 from .reuse import narrow_to_strips, work_in_place
+from .sliding.geometry import Slide
 from .views import Buffer, Matrix, Origin, Pins
 
 #: A stationary operand with more of the scratchpad has no room for a second slot.
@@ -39,6 +40,9 @@ def draft(
     if by_columns and not _splits_by_columns(members, pins):
         return None
     found = _Tiles(members, span, pins, by_columns, int(_LARGE_SHARE * machine.scratchpad.codes))
+    line, *other_lines = {op.slide.result[1] for op in members if op.slide} or {1}
+    if other_lines or found.period % line:
+        return None
     try:
         accesses = [found.accesses(step, operation) for step, operation in enumerate(members)]
     except _Impossible:
@@ -55,7 +59,7 @@ def draft(
     reloaded_tables = len(tables) if len(tables) > 1 else 0
     works = tuple(map(_work, members))
     rows = members[0].rows
-    outline = Outline(rows, found.period, works, tuple(tiles), reloaded_tables, by_columns)
+    outline = Outline(rows, found.period, works, tuple(tiles), reloaded_tables, by_columns, line)
     return Draft(outline, accesses)
 
 
@@ -68,6 +72,7 @@ def _work(operation: Operation) -> Work:
         len(operation.operands),
         last.source,
         last.uniform,
+        operation.slide.passes if operation.slide else 0,
     )
 
 
@@ -76,6 +81,8 @@ def _splits_by_columns(members: Sequence[Operation], pins: Pins) -> bool:
     first = members[0]
     for op in members:
         if op.recipe.whole_rows or op.out.gather:
+            return False
+        if op.kernel and op.kernel.bands and len(op.kernel.bands.outputs) > 1:
             return False
         if op.out.cols != first.out.cols or op.depth not in (0, first.depth):
             return False
@@ -119,6 +126,8 @@ class _Tiles:
 
     def _read(self, step: int, operation: Operation, index: int) -> Access:
         buffer = operation.operands[index].buffer
+        if operation.slide:
+            return self._patch(step, buffer, operation.slide)
         if buffer in self._results:
             col = self._column_in_result(operation, index)
             if buffer not in self._pins:
@@ -128,6 +137,17 @@ class _Tiles:
             self._check_pinned(matrix, operation.spreads(index), operation.is_stationary(index))
             return Access(None)
         return self._load(step, operation, index)
+
+    def _patch(self, step: int, buffer: Buffer, slide: Slide) -> Access:
+        if buffer in self._results:
+            raise _Impossible("a window reaches into the rows of other blocks")
+        if buffer in self._pins:
+            if not slide.lies_as_a_patch:
+                raise _Impossible("only the DMA can pad an image, or reorder it")
+            return Access(None)
+        tile = Tile(Extent.ROWS, 1, step, step, loaded=True, lasting=self._by_columns, slide=slide)
+        self.tiles.append(tile)
+        return Access(len(self.tiles) - 1, moves=True)
 
     def _column_in_result(self, operation: Operation, index: int) -> int:
         """Return where an operand starts in the rows that this stage has just made."""

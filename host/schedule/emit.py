@@ -1,5 +1,6 @@
 """From stages to instructions, in an order that is right if they run one at a time."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ from matloom.spec.arch import Arch
 from matloom.spec.stream import ceil_div
 
 from .constants import Stream
-from .lower import Operation
+from .lower import Kernel, Operation
 from .outline import Access
 from .placement import Placement
-from .recipes import Inversion, Worker
+from .recipes import Inversion, Pass, Worker
+from .sliding.patches import Patch, Steps
 from .stages import Stage
 from .transfers import Transfers
 from .views import Buffer, Matrix
@@ -73,8 +75,9 @@ def _windows(arch: Arch, stage: Stage) -> Iterator[_Window]:
     outline, block, first = stage.outline, stage.tiling.block, stage.outline.works[0]
     across = _cuts(0, first.cols, block.cols) if block.cols else [None]
     deep = _cuts(0, first.depth, block.depth) if block.depth else [None]
-    for start in range(0, outline.rows, outline.period):
-        for rows in _cuts(start, start + outline.period, block.rows):
+    unbroken = outline.unbroken_rows(block)
+    for start in range(0, outline.rows, unbroken):
+        for rows in _cuts(start, start + unbroken, block.rows):
             for cols in _tapered(across, arch.cols) if rows.stop == outline.rows else across:
                 for depth in deep:
                     yield _Window(rows, cols, depth)
@@ -96,17 +99,17 @@ class _Emitter:
         #: The address of the table that the core holds.
         self.table = table
         self.transfers = Transfers(placement.addresses)
-        self.tiles, self.slots, side = (
-            stage.outline.tiles,
-            stage.tiling.slots,
-            stage.tiling.block.side,
-        )
-        self.heights = [side(tile.height) for tile in self.tiles]
-        self.widths = [side(tile.width) for tile in self.tiles]
+        self.tiles, self.slots = stage.outline.tiles, stage.tiling.slots
+        shapes = [stage.tiling.block.shape(tile) for tile in self.tiles]
+        self.heights = [height for height, _ in shapes]
+        self.widths = [width for _, width in shapes]
         #: How often each tile has been filled. That picks which of its slots is in use.
         self.turns = [0] * len(self.tiles)
         #: What each tile holds, if it stays loaded from block to block.
         self.contents: dict[int, Hashable] = {}
+        #: By the address of such a tile, if it holds a patch: the padding at its sides.
+        self.padded: dict[int, Hashable] = {}
+        self.window: isa.Window | None = None
 
     def block(self, window: _Window) -> None:
         steps = iter(enumerate(self.stage.accesses))
@@ -136,6 +139,9 @@ class _Emitter:
         operands = []
         for index, read in enumerate(reads):
             matrix, operand_rows = op.operands[index], rows
+            if op.kernel:
+                operands.append(self._patch(op.kernel, matrix, read, rows))
+                continue
             if op.is_stationary(index):
                 base = rows.start // op.period * op.out.cols
                 operand_rows = range(base + cols.start, base + cols.stop)
@@ -155,7 +161,9 @@ class _Emitter:
         if op.table is not None and op.table != self.table:
             self.table = op.table
             self._add([isa.Table(stream=op.table, stream_bytes=stream.TABLE_BYTES)])
-        if product:
+        if op.kernel:
+            self._add(self._slide(op.kernel, operands[0], out, len(rows), cols))
+        elif product:
             self._add([self._product(operands, out, len(rows), cols, operand_cols)])
         elif op.recipe.unit is Worker.VECTOR or operands[0] != out:
             self._add(self._passes(operands, out, len(rows), cols))
@@ -175,13 +183,79 @@ class _Emitter:
         if self.contents.get(index) == content:
             return
         self.turns[index] += 1
-        # Only these tiles have their room to themselves.
-        tile = self.tiles[index]
-        stays = self.stage.outline.stays_for_a_period(tile, self.stage.tiling.block)
-        if tile.lasting or stays or len(self.slots[index]) > 1:
+        if self._has_own_room(index):
             self.contents[index] = content
         loads = self.transfers.load(matrix, rows, cols, self._slot(index), self.widths[index])
         self._add(loads, matrix.buffer)
+
+    def _has_own_room(self, index: int) -> bool:
+        tile = self.tiles[index]
+        stays = self.stage.outline.stays_for_a_period(tile, self.stage.tiling.block)
+        return tile.lasting or stays or len(self.slots[index]) > 1
+
+    def _patch(self, kernel: Kernel, matrix: Matrix, access: Access, rows: range) -> _Place:
+        """Return where a block's patch lies, and the stride of its lines. Load it, if need be."""
+        patch, index = Patch.of(kernel.slide, rows), access.tile
+        image = matrix.at(patch.image * math.prod(kernel.slide.image), 0)
+        if index is None:
+            corner = image + patch.offset(patch.lines.start, patch.pixels.start)
+            return _Place(self.pins[matrix.buffer] + corner, kernel.slide.strides[0])
+        width = self.widths[index]
+        if self.contents.get(index) != patch:
+            self.turns[index] += 1
+            tile, sides = self._slot(index), (patch.margins, len(patch.pixels))
+            if kernel.fill:
+                codes = kernel.fill.fixed_address or 0
+                if self.padded.get(tile) != sides:
+                    self._add(
+                        patch.fill_sides(codes, tile, width, self.heights[index]), kernel.fill
+                    )
+                self._add(patch.fill_lines(codes, tile, width), kernel.fill)
+            memory = self.transfers.addresses[matrix.buffer] + 2 * image
+            self._add(patch.loads(memory, tile, width), matrix.buffer)
+            if self._has_own_room(index):
+                self.contents[index], self.padded[tile] = patch, sides
+        return _Place(self._slot(index), width)
+
+    def _slide(
+        self, kernel: Kernel, patch: _Place, out: _Place, rows: int, cols: range
+    ) -> Iterator[isa.Instruction]:
+        op, steps = self.operation, Steps(kernel.slide, patch.stride, rows)
+        reading: dict[str, Any] = {"windowed": True, "a_stride": steps.row_stride}
+        if kernel.bands is None:
+            yield from self._set_window(steps.lines())
+            offsets = steps.tap_offsets()
+            for tap, offset in enumerate(offsets):
+                which = min(tap, 1)
+                each = op.recipe.passes[which]
+                assert isinstance(each, Pass) and each.mode is not None
+                yield isa.Vector(
+                    **self._tiled(op.streams[which], out, rows, cols) | reading,
+                    mode=each.mode,
+                    table=op.table is not None and tap == len(offsets) - 1,
+                    a=patch.address + offset,
+                    b=out.address,
+                    b_stride=out.stride,
+                )
+            return
+        for sweep in kernel.sweeps:
+            yield from self._set_window(steps.kernel(self.arch, kernel.bands, sweep.channel_step))
+            # Only a single band is ever cut into blocks of columns.
+            own = cols if len(kernel.bands.outputs) == 1 else range(len(sweep.cols))
+            source = op.streams[sweep.bands.start]
+            place = out._replace(address=out.address + sweep.cols.start)
+            yield isa.Matmul(
+                **self._tiled(source, place, rows, own) | reading,
+                a=patch.address + sweep.channel,
+                depth=op.depth,
+                source=source.source,
+                table=op.table is not None,
+                largest=kernel.largest,
+            )
+
+    def _set_window(self, window: isa.Window) -> list[isa.Window]:
+        changes, self.window = window != self.window, window
+        return [window] if changes else []
 
     def _slot(self, tile: int) -> int:
         slots = self.slots[tile]

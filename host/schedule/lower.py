@@ -17,13 +17,30 @@ from matloom.spec.machine import machine_of
 from matloom.support.errors import CapacityError, MatloomError
 
 from .constants import Constants, Stream
-from .recipes import COPY, RECIPES, Recipe, Worker
+from .recipes import COPY, POOL, RECIPES, Recipe, Worker
 from .segments import Segment
+from .sliding.geometry import Slide
+from .sliding.kernels import Banding, Sliding
+from .sliding.operands import Sweep, as_images, parts, result_shape
 from .views import Buffer, Gather, Matrix, Origin, View
 
 Values = Mapping[str, Any]
 #: The byte address of each state, by name.
 States = Mapping[str, int]
+
+
+class Kernel(NamedTuple):
+    """What an operation has besides, if it slides over its operand, whose rows are pixels."""
+
+    slide: Slide
+    #: Both are empty for a pool on the vector unit. Otherwise there is a stream for each band.
+    bands: Banding | None
+    sweeps: tuple[Sweep, ...]
+    #: The model's own products for one result.
+    terms: int
+    largest: bool
+    #: The codes that pad, if any do.
+    fill: Buffer | None
 
 
 @dataclass(eq=False)
@@ -41,10 +58,17 @@ class Operation:
     period: int
     #: The address of the table that the result passes through.
     table: int | None = None
+    kernel: Kernel | None = None
+
+    @property
+    def slide(self) -> Slide | None:
+        return self.kernel.slide if self.kernel else None
 
     @property
     def depth(self) -> int:
         """The number of terms in each sum of a product, or 0."""
+        if self.kernel and self.kernel.bands:
+            return self.kernel.bands.depth
         return self.operands[0].cols if self.recipe.unit is Worker.ARRAY else 0
 
     @property
@@ -57,7 +81,8 @@ class Operation:
 
     def spreads(self, operand: int) -> bool:
         """Tell whether the vector unit repeats one code along each row. Otherwise the DMA must."""
-        return self.operands[operand].col_stride == 0 and self.recipe.unit is Worker.VECTOR
+        repeats = self.operands[operand].col_stride == 0 and not self.kernel
+        return repeats and self.recipe.unit is Worker.VECTOR
 
 
 class Upload(NamedTuple):
@@ -79,6 +104,7 @@ class LoweredSegment(NamedTuple):
 
 def lower(segment: Segment, constants: Constants, values: Values, states: States) -> LoweredSegment:
     """Only the shapes of the arrays in `values` matter, and its integers."""
+    segment = _without_replaced(segment, constants)
     lowering = _Lowering(segment, constants, values, states, {})
     if lowering.better_orders:
         lowering = _Lowering(segment, constants, values, states, lowering.better_orders)
@@ -87,6 +113,22 @@ def lower(segment: Segment, constants: Constants, values: Values, states: States
         for operand in operation.operands:
             operand.buffer.readers.append(index)
     return LoweredSegment(lowering.operations, lowering.uploads, lowering.downloads)
+
+
+def _operands(node: Node, constants: Constants) -> list[str]:
+    sliding = constants.sliding.get(node.name)
+    return [ref.name for ref in refs(sliding.sources if sliding else node.args)]
+
+
+def _without_replaced(segment: Segment, constants: Constants) -> Segment:
+    """Leave out the nodes that only pad and pick codes for one that slides a kernel."""
+    read = {ref.name for node in segment.core for ref in refs(node.args)}
+    needed, kept = set(segment.downloads), []
+    for node in reversed(segment.core):
+        if node.name in needed or node.name not in read or node.op == "put":
+            kept.append(node)
+            needed.update(_operands(node, constants))
+    return segment._replace(core=kept[::-1])
 
 
 def shapes(segment: Segment, constants: Constants, values: Values) -> dict[str, tuple[int, ...]]:
@@ -121,9 +163,9 @@ class _Lowering:
         self.views: dict[str, View] = {}
         self.row_lists: dict[tuple[Ref, tuple[int, ...]], Buffer] = {}
         self.results: dict[Buffer, View] = {}
-        #: The operation behind a value that nothing else has read yet, so that a table can fuse.
-        self.fusible: dict[str, Operation] = {}
-        self.uses = Counter(ref.name for node in segment.core for ref in refs(node.args))
+        #: The operations behind a value that nothing else has read yet, so that a table can fuse.
+        self.fusible: dict[str, list[Operation]] = {}
+        self.uses = Counter(name for node in segment.core for name in _operands(node, constants))
         self.uses.update(segment.downloads)
         for node in segment.core:
             self.node = node
@@ -139,6 +181,8 @@ class _Lowering:
             self.downloads[name] = view
 
     def _lower(self, node: Node) -> View:
+        if node.name in self.constants.sliding:
+            return self._sliding(self.constants.sliding[node.name])
         if node.op in operators.VIEWS:
             if self.uses[source := node.args["x"].name] == 1 and source in self.fusible:
                 self.fusible[node.name] = self.fusible[source]
@@ -172,7 +216,7 @@ class _Lowering:
         if not self.abilities.vector_unit:
             raise CapacityError(
                 f"{self.node.op} in {self.node.module or 'the model'} needs the vector unit, which "
-                f"{describe(self.arch)} lacks: it runs Linear layers, each with an activation. "
+                f"{describe(self.arch)} lacks: it runs layers, pools and additions. "
                 "Choose a larger core."
             )
 
@@ -212,7 +256,7 @@ class _Lowering:
                 )
             )
             if table is None:
-                self.fusible[node.name] = self.operations[-1]
+                self.fusible[node.name] = self.operations[-1:]
         return out
 
     def _constant(self, args: Values) -> View:
@@ -222,10 +266,50 @@ class _Lowering:
         return View.whole(Buffer(name, codes.size, Origin.CONSTANT, address), codes.shape)
 
     def _linear(self, args: Values) -> View:
-        x, (cols, depth) = self._view(args["x"]), args["weight"].shape
+        x, (cols, terms) = self._view(args["x"]), args["weight"].shape
+        depth = terms * args.get("groups", 1)
         if x.shape[-1:] != (depth,):
             raise ValueError(f"it gets shape {x.shape} and takes (..., {depth})")
         return self._compute((*x.shape[:-1], cols), [x])
+
+    def _sliding(self, layer: Sliding) -> View:
+        node, constants = self.node, self.constants
+        inputs = [self._view(source) for source in layer.sources]
+        x = inputs[0] if layer.axes else self._stacked(inputs, layer.channels)
+        out = self._new(result_shape(layer, x))
+        if not out.array.size:
+            return out
+        images, result = as_images(layer, x, out.shape)
+        bands, table = constants.bands.get(node.name), constants.addresses.get(node.name)
+        recipe, streams = RECIPES["linear"] if bands else POOL, constants.streams[node.name]
+        terms = node.args["weight"].shape[1] if node.op == "linear" else 0
+        fill = None
+        if layer.fill in constants.fills:
+            fill = Buffer("padding", 0, Origin.CONSTANT, constants.fills[layer.fill])
+
+        rows, period, first = math.prod(out.shape[:-1]), math.prod(result), len(self.operations)
+        for part in parts(self.arch, layer, bands, images, result):
+            source = images.through(operators.slice_, -1, part.inputs.start, part.inputs.stop)
+            target = out.through(operators.slice_, -1, part.outputs.start, part.outputs.stop)
+            kernel = Kernel(part.slide, bands, part.sweeps, terms, layer.largest, fill)
+            matrices = target.matrix(), (source.matrix(),)
+            self.operations.append(
+                Operation(recipe, node, rows, *matrices, streams, period, table, kernel)
+            )
+        if table is None:
+            self.fusible[node.name] = self.operations[first:]
+        return out
+
+    def _stacked(self, inputs: Sequence[View], channels: int) -> View:
+        """Return some operands along a new first axis, with evenly spaced rows."""
+        shape = np.broadcast_shapes(*(x.shape for x in inputs), (channels,))
+        inputs = [x.through(np.broadcast_to, (1, *shape)) for x in inputs]
+        if len(inputs) == 1 and len(inputs[0].matrix().row_axes) == 1:
+            return inputs[0]
+        stack = self._new((len(inputs), *shape))
+        for index, x in enumerate(inputs):
+            self._copy(x, stack.through(operators.slice_, 0, index, index + 1))
+        return stack
 
     def _matmul(self, args: Values) -> View:
         a, b = self._view(args["a"]), self._view(args["b"])
@@ -249,7 +333,8 @@ class _Lowering:
     def _table(self, args: Values) -> View:
         source = args["x"].name
         if self.uses[source] == 1 and source in self.fusible:
-            self.fusible[source].table = self.constants.addresses[self.node.name]
+            for operation in self.fusible[source]:
+                operation.table = self.constants.addresses[self.node.name]
             return self.views[source]
         if self._view(args["x"]).array.size:
             self._need_vector_unit()

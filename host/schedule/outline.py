@@ -6,6 +6,7 @@ from typing import NamedTuple
 from matloom.spec.isa import Source
 
 from .recipes import Recipe
+from .sliding.geometry import Slide
 
 
 class Extent(enum.IntEnum):
@@ -29,6 +30,8 @@ class Tile(NamedTuple):
     lasting: bool = False
     #: Whether it is large, and the same for all blocks of rows in a period, as a head's keys are.
     periodic: bool = False
+    #: If it is set, the tile is the patch that a block's results read, whatever its sides say.
+    slide: Slide | None = None
 
 
 class Access(NamedTuple):
@@ -55,6 +58,8 @@ class Work(NamedTuple):
     source: Source
     #: Whether one group of records serves every column.
     uniform: bool
+    #: Of a convolution or a pool: the instructions for one block. Otherwise 0.
+    passes: int = 0
 
 
 class Outline(NamedTuple):
@@ -69,6 +74,12 @@ class Outline(NamedTuple):
     tables: int
     #: Whether blocks split the columns too. All operations then have the same number.
     by_columns: bool
+    #: A block is whole lines of this many rows, or a part of one.
+    line: int = 1
+
+    def unbroken_rows(self, block: "Block") -> int:
+        """Return the rows that are cut into blocks, before the next block starts afresh."""
+        return self.line if block.rows < self.line else self.period
 
     def stays_for_a_period(self, tile: Tile, block: "Block") -> bool:
         """Tell a tile that is loaded once for several blocks of rows, into room of its own."""
@@ -91,5 +102,11 @@ class Block(NamedTuple):
             return self.rows
         return self.cols if extent == Extent.COLS else self.depth
 
+    def shape(self, tile: Tile) -> tuple[int, int]:
+        if tile.slide:
+            return tile.slide.patch(self.rows)
+        return self.side(tile.height), self.side(tile.width)
+
     def size(self, tile: Tile) -> int:
-        return self.side(tile.height) * self.side(tile.width)
+        height, width = self.shape(tile)
+        return height * width

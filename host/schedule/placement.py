@@ -124,9 +124,12 @@ def _residual_stream(operations: Sequence[Operation]) -> list[Buffer]:
 def _read_as_written(writer: Operation, operations: Sequence[Operation]) -> bool:
     """Tell whether a result is read, and only ever row by row in the shape in which it was made."""
     buffer = writer.out.buffer
+    if len(buffer.writers) > 1:
+        return False
     for reader in (operations[index] for index in buffer.readers):
         for position, matrix in enumerate(reader.operands):
-            if matrix.buffer is buffer and (matrix != writer.out or reader.is_stationary(position)):
+            by_rows = matrix == writer.out and not (reader.is_stationary(position) or reader.kernel)
+            if matrix.buffer is buffer and not by_rows:
                 return False
     return bool(buffer.readers)
 

@@ -13,7 +13,7 @@ from .batches import Excess, OutOfMemory
 from .constants import Constants
 from .program import Program, fit
 from .replay import replay
-from .segments import split
+from .segments import finished_on_host, segments_on
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class Plan:
 
 
 def lay_out(graph: Graph, arch: Arch) -> Constants:
-    constants = Constants(graph.nodes, arch)
+    on_host = set(finished_on_host(graph, arch))
+    nodes = [node for node in graph.nodes if node not in on_host]
+    constants = Constants(nodes, arch, inputs=graph.inputs)
     if constants.size >= arch.memory_bytes:
         raise OutOfMemory(arch, constants.size, 0)
     return constants
@@ -70,8 +72,7 @@ def fit_plan(graph: Graph, constants: Constants, inputs: Mapping[str, Any]) -> P
     """Schedule `inputs` as one batch, or say how much more memory that would need."""
     values, programs = dict(inputs), []
     room = range(constants.size, constants.arch.memory_bytes)
-    watched = [watch.value.name for watch in graph.ranges.watches]
-    segments = [segment for segment in split(graph, watched) if segment.core]
+    segments = [segment for segment in segments_on(graph, constants.arch) if segment.core]
     for segment in segments:
         for node in segment.host:
             values[node.name], _ = apply(node, values)

@@ -122,7 +122,7 @@ def fit(
     end = placement.end + (len(steps) + 1) * isa.INSTRUCTION_BYTES
     if end > room.stop:
         return Excess(end - room.start, len(room))
-    steps, cycles = interleave(timing, steps, dependences(steps, placement.addresses))
+    steps, cycles = interleave(timing, steps, dependences(arch, steps, placement.addresses))
 
     downloads = {
         name: Download(
@@ -156,6 +156,7 @@ def build(
 def _macs(operations: Sequence[Operation]) -> dict[str, int]:
     macs: dict[str, int] = {}
     for op in operations:
-        count = op.rows * op.out.cols * op.depth if op.node.counted else 0
+        terms = op.kernel.terms if op.kernel else op.depth // op.node.args.get("groups", 1)
+        count = op.rows * op.out.cols * terms if op.node.counted else 0
         macs[op.node.module] = macs.get(op.node.module, 0) + count
     return macs

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from matloom.spec import stream
+from matloom.spec import fixed, stream
 from matloom.spec.isa import Mode
 
 Arguments = Mapping[str, Any]
@@ -85,7 +85,7 @@ def _unchanged(args: Arguments) -> Channels:
     return Channels()
 
 
-def _rescaled(args: Arguments) -> Channels:
+def rescaled(args: Arguments) -> Channels:
     return Channels(args.get("bias", 0), args["multiplier"], args["shift"])
 
 
@@ -115,13 +115,13 @@ _PASS_THROUGH = Pass(Mode.MAXIMUM, _unchanged)
 #: By the operator's name in `spec.operators.ARITHMETIC`.
 RECIPES = {
     "linear": Recipe(
-        Worker.ARRAY, ("x",), (Pass(None, _rescaled),), stationary_bits=(8, 16), weights="weight"
+        Worker.ARRAY, ("x",), (Pass(None, rescaled),), stationary_bits=(8, 16), weights="weight"
     ),
-    "matmul": Recipe(Worker.ARRAY, ("a", "b"), (Pass(None, _rescaled),), stationary_bits=(16,)),
+    "matmul": Recipe(Worker.ARRAY, ("a", "b"), (Pass(None, rescaled),), stationary_bits=(16,)),
     "add": _elementwise(("a", "b"), Mode.ADD, _with_gains),
-    "mul": _elementwise(("a", "b"), Mode.MUL, _rescaled),
+    "mul": _elementwise(("a", "b"), Mode.MUL, rescaled),
     "maximum": _elementwise(("a", "b"), Mode.MAXIMUM, _unchanged),
-    "affine": _elementwise(("x",), Mode.AFFINE, _rescaled),
+    "affine": _elementwise(("x",), Mode.AFFINE, rescaled),
     "table": Recipe(Worker.VECTOR, ("x",), (_PASS_THROUGH,), overwrites=1),
     "softmax": Recipe(
         Worker.VECTOR,
@@ -130,7 +130,7 @@ RECIPES = {
             Pass(Mode.PEAK, _unchanged, looks_up=False, masked=True),
             Pass(Mode.EXP, _exponent, masked=True),
             Inversion(root=False),
-            Pass(Mode.SCALE, _rescaled, looks_up=False, rereads_result=True),
+            Pass(Mode.SCALE, rescaled, looks_up=False, rereads_result=True),
         ),
         overwrites=1,  # Not the mask, which the second pass reads while it writes.
         whole_rows=True,
@@ -141,7 +141,7 @@ RECIPES = {
         (
             Pass(Mode.SQUARES, _square_weights, looks_up=False),
             Inversion(root=True, epsilon="epsilon"),
-            Pass(Mode.SCALE, _rescaled),
+            Pass(Mode.SCALE, rescaled),
         ),
         overwrites=1,
         whole_rows=True,
@@ -151,3 +151,12 @@ RECIPES = {
 #: What `concat`, `take` and a reshape that strides cannot express become. It is a load and a store
 #: of one tile. Its pass runs only if the codes are in the scratchpad already, at another place.
 COPY = Recipe(Worker.DMA, ("x",), (_PASS_THROUGH,), overwrites=1)
+
+#: A max pool on the vector unit. The first pass copies the first tap of each window, and the second
+#: is repeated for every other tap.
+POOL = Recipe(
+    Worker.VECTOR,
+    ("x",),
+    (Pass(Mode.AFFINE, lambda args: Channels(shift=fixed.AFFINE_POINT)), _PASS_THROUGH),
+    whole_rows=True,
+)

@@ -37,5 +37,5 @@ def likenesses(operations: Sequence[Operation], reach: int) -> list[int]:
         table = "none" if op.table is None else relative(op.table, index, 0)
         last = op.streams[-1]
         key = op.recipe, op.rows, op.period, matrices, fate, table, last.source, last.uniform
-        found.append(numbers.setdefault(key, len(numbers)))
+        found.append(numbers.setdefault((key, op.slide, op.depth), len(numbers)))
     return found

@@ -38,6 +38,8 @@ def narrow_to_strips(
         *reads, write = accesses[step]
         if write.tile is None or write.moves:
             continue
+        if layer.kernel:
+            continue
         if layer.table is not None:
             continue  # The update may have a table too, and they would swap for every strip.
         only_reader = layer.out.buffer.readers == [span.start + step + 1]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matloom.spec import operators
+from matloom.spec.arch import Arch
 from matloom.spec.graph import Graph, Node, refs
+from matloom.spec.machine import machine_of
 
 
 class Segment(NamedTuple):
@@ -33,11 +35,29 @@ class Segment(NamedTuple):
         )
 
 
-def split(graph: Graph, watched: Sequence[str] = ()) -> list[Segment]:
+def finished_on_host(graph: Graph, arch: Arch) -> list[Node]:
+    """Return a classifier's last softmax and the nodes after it, if the core has no vector unit.
+
+    The host computes them in the same integers. It never takes over a product.
+    """
+    if machine_of(arch).abilities.vector_unit:
+        return []
+    tail: dict[str, Node] = {}
+    for node in graph.nodes:
+        if node.op == "softmax" or any(ref.name in tail for ref in refs(node.args)):
+            tail[node.name] = node
+    after_a_layer = any(node.op == "linear" for node in graph.nodes)
+    if not after_a_layer or any(node.op in ("linear", "matmul", "put") for node in tail.values()):
+        return []
+    return [node for node in tail.values() if operators.makes_codes(node.op)]
+
+
+def split(graph: Graph, watched: Sequence[str] = (), on_host: Sequence[Node] = ()) -> list[Segment]:
     """`watched` names values of the core that the host reads back, though no node needs them."""
     # A node runs in the first segment that has all its arguments. A host node that reads codes
     # from the core belongs to the segment after theirs.
     on_core = {n.name for n in graph.nodes if operators.makes_codes(n.op) and n.op != "quantize"}
+    on_core -= {node.name for node in on_host}
     constants = {node.name: node for node in graph.nodes if node.op == "constant"}
     place: dict[str, int] = {}
     for node in graph.nodes:
@@ -72,6 +92,12 @@ def split(graph: Graph, watched: Sequence[str] = ()) -> list[Segment]:
         else:
             segment.host.append(node)
     for name in watched:
-        if name not in segments[place[name]].downloads:
+        if name in on_core and name not in segments[place[name]].downloads:
             segments[place[name]].downloads.append(name)
     return segments
+
+
+def segments_on(graph: Graph, arch: Arch) -> list[Segment]:
+    """Return the segments of a call."""
+    watched = [watch.value.name for watch in graph.ranges.watches]
+    return split(graph, watched, finished_on_host(graph, arch))

@@ -55,7 +55,7 @@ class _Choice(NamedTuple):
 def _ranked(timing: Timing, outline: Outline) -> list[_Choice]:
     choices, room = [], timing.arch.scratchpad_codes
     for block in _blocks(timing.arch, outline):
-        shapes = [(block.side(tile.height), block.side(tile.width)) for tile in outline.tiles]
+        shapes = [block.shape(tile) for tile in outline.tiles]
         largest = max([height * width for height, width in shapes], default=0)
         if largest <= room:
             serial, overlapped = _cycles(timing, outline, block, shapes)
@@ -76,10 +76,17 @@ def _even_splits(total: int, unit: int, most: int) -> list[int]:
     return sorted(sizes | {min(total, unit)})
 
 
+def _heights(arch: Arch, outline: Outline) -> list[int]:
+    line, most = outline.line, arch.block_rows
+    whole_lines = _even_splits(outline.period, line, most) if line <= most else []
+    return sorted({*whole_lines, *_even_splits(line, 1, most)})
+
+
 def _blocks(arch: Arch, outline: Outline) -> Iterator[Block]:
     """Yield the block sizes that are worth trying."""
     first, room = outline.works[0], arch.scratchpad_codes
-    for rows in _even_splits(outline.period, 1, arch.block_rows):
+    slides = any(work.passes for work in outline.works)
+    for rows in _heights(arch, outline):
         if not outline.by_columns:
             yield Block(rows)
             continue
@@ -87,7 +94,7 @@ def _blocks(arch: Arch, outline: Outline) -> Iterator[Block]:
         widths = _even_splits(first.cols, arch.cols, room // rows)[::-2]
         for cols in {*widths, arch.cols}:
             yield Block(rows, min(cols, first.cols), first.depth)
-        if len(outline.works) == 1 and first.depth > room // _FEW_ROWS:
+        if len(outline.works) == 1 and not slides and first.depth > room // _FEW_ROWS:
             # The accumulators hold a sum from part to part for one group of columns only.
             unit = depth_unit(arch, first.source)
             for depth in _even_splits(first.depth, unit, room // rows)[-_DEPTHS_TRIED:]:
@@ -126,7 +133,8 @@ def _cycles(
     first, fetch = outline.works[0], timing.fetch
     across = ceil_div(first.cols, block.cols) if block.cols else 1
     deep = ceil_div(first.depth, block.depth) if block.depth else 1
-    down = outline.rows // outline.period * ceil_div(outline.period, block.rows)
+    unbroken = outline.unbroken_rows(block)
+    down = outline.rows // unbroken * ceil_div(unbroken, block.rows)
     blocks = down * across * deep
     rows = ceil_div(outline.rows, down)
 
@@ -180,7 +188,12 @@ def _passes(timing: Timing, work: Work, rows: int, across: int, deep: int) -> li
     if work.recipe.unit is Worker.DMA:
         return []
     if work.recipe.unit is Worker.ARRAY:
-        return [timing.matmul(rows, cols, depth, work.source, work.uniform)]
+        count = max(work.passes, 1)
+        return [
+            timing.matmul(rows, ceil_div(cols, count), depth, work.source, work.uniform)
+        ] * count
+    if work.passes:
+        return [timing.vector(rows, cols, reads=2, uniform=True)] * work.passes
     return [
         timing.invert(rows, each.root)
         if isinstance(each, Inversion)

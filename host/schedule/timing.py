@@ -13,6 +13,8 @@ from matloom.spec.stream import ceil_div
 _DECODE_CYCLES = 6
 #: A `Table` writes one pair of codes a cycle, however wide the memory, and then takes a few to end.
 _TABLE_BYTES_A_CYCLE, _TABLE_OVERHEAD_CYCLES = 4, 8
+#: A `Window` only copies its fields.
+_WINDOW_CYCLES = 2
 #: The share of a transfer's rows that follow a burst of weights, and not their own last row.
 _INTERRUPTED_ROWS = 0.5
 #: Sizes whose cost is remembered. A large model tries a few thousand.
@@ -75,6 +77,8 @@ class Timing:
             return self.vector(i.rows, i.cols, reads, i.uniform, i.mode == isa.Mode.PEAK)
         if isinstance(i, isa.Invert):
             return self.invert(i.rows, i.root)
+        if isinstance(i, isa.Window):
+            return _cost(_WINDOW_CYCLES, 0, 0)
         return self.table if isinstance(i, isa.Table) else _cost(0, 0, 0)
 
     def invert(self, rows: int, root: bool) -> Cost:

@@ -1,7 +1,9 @@
 """The DMA instructions that move a block of a matrix between memory and a dense tile."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from matloom.spec import isa
 
@@ -11,7 +13,9 @@ from .views import Buffer, Matrix
 PIECE = 4096
 
 
-class _Axis(NamedTuple):
+class Span(NamedTuple):
+    """One axis of what a transfer moves."""
+
     length: int
     #: In codes.
     memory_stride: int
@@ -22,7 +26,6 @@ class Transfers(NamedTuple):
     """Writes the loads and stores of one stage. A tile is given by its address and its width."""
 
     addresses: Mapping[Buffer, int]
-    piece: int = PIECE
 
     def load(
         self, matrix: Matrix, rows: range, cols: range, tile: int, width: int
@@ -34,8 +37,8 @@ class Transfers(NamedTuple):
         for run in matrix.runs(rows):
             memory = self.addresses[matrix.buffer] + 2 * matrix.at(run.start, cols.start)
             scratch = tile + (run.start - rows.start) * width
-            outer = _Axis(len(run), matrix.row_stride, width)
-            inner = _Axis(len(cols), matrix.col_stride, 1)
+            outer = Span(len(run), matrix.row_stride, width)
+            inner = Span(len(cols), matrix.col_stride, 1)
             # The DMA reads consecutive codes along its inner axis, and so transposes if that is
             # the rows'. If neither axis is consecutive, the shorter one takes an instruction for
             # each of its codes.
@@ -46,7 +49,7 @@ class Transfers(NamedTuple):
             for index in range(0, inner.length, together):
                 source = memory + 2 * index * inner.memory_stride
                 target = scratch + index * inner.tile_stride
-                for fields in self._pieces(source, target, outer, together, inner.tile_stride):
+                for fields in _pieces(source, target, outer, together, inner.tile_stride):
                     col_stride = inner.tile_stride if fields["cols"] > 1 else 1
                     yield isa.Load(**fields, col_stride=col_stride)
 
@@ -60,28 +63,9 @@ class Transfers(NamedTuple):
         for run in matrix.runs(rows):
             memory = self.addresses[matrix.buffer] + 2 * matrix.at(run.start, cols.start)
             scratch = tile + (run.start - rows.start) * width
-            outer = _Axis(len(run), matrix.row_stride, width)
-            for fields in self._pieces(memory, scratch, outer, len(cols), 1):
+            outer = Span(len(run), matrix.row_stride, width)
+            for fields in _pieces(memory, scratch, outer, len(cols), 1):
                 yield isa.Store(**fields)
-
-    def _pieces(
-        self, memory: int, scratch: int, outer: _Axis, cols: int, col_stride: int
-    ) -> Iterator[dict[str, Any]]:
-        rows, pitch, row_stride = outer
-        if pitch == cols and row_stride == cols * col_stride:
-            rows, cols = 1, rows * cols
-        step = max(1, self.piece // cols)
-        for row in range(0, rows, step):
-            count = min(step, rows - row)
-            for col in range(0, cols, self.piece):
-                yield {
-                    "memory": memory + 2 * (row * pitch + col),
-                    "pitch": 2 * pitch if count > 1 else 0,
-                    "scratch": scratch + row * row_stride + col * col_stride,
-                    "row_stride": row_stride if count > 1 else 0,
-                    "rows": count,
-                    "cols": min(self.piece, cols - col),
-                }
 
     def _listed(
         self, matrix: Matrix, rows: range, cols: range, tile: int, width: int
@@ -99,4 +83,45 @@ class Transfers(NamedTuple):
                 "row_stride": width if len(rows) > 1 else 0,
                 "rows": len(rows),
                 "cols": min(piece_cols, cols.stop - col),
+            }
+
+
+def box(memory: int, scratch: int, spans: Sequence[Span]) -> Iterator[isa.Load]:
+    """Load codes that lie along any number of axes, with as few instructions as will do."""
+    axes: list[Span] = []
+    for span in (each for each in spans if each.length > 1):
+        whole = span.length * span.memory_stride, span.length * span.tile_stride
+        if axes and axes[-1][1:] == whole:
+            span = span._replace(length=span.length * axes.pop().length)
+        axes.append(span)
+    # An instruction reads consecutive codes along one axis, and steps along one more.
+    consecutive = [axis for axis in axes if axis.memory_stride == 1]
+    inner = consecutive[-1] if consecutive else Span(1, 1, 1)
+    others = sorted((axis for axis in axes if axis is not inner), key=lambda axis: axis.length)
+    *looped, outer = others or [Span(1, 0, 0)]
+    for place in np.ndindex(*(axis.length for axis in looped)):
+        steps = list(zip(place, looped, strict=True))
+        source = memory + 2 * sum(index * axis.memory_stride for index, axis in steps)
+        target = scratch + sum(index * axis.tile_stride for index, axis in steps)
+        for fields in _pieces(source, target, outer, inner.length, inner.tile_stride):
+            yield isa.Load(**fields, col_stride=inner.tile_stride if fields["cols"] > 1 else 1)
+
+
+def _pieces(
+    memory: int, scratch: int, outer: Span, cols: int, col_stride: int
+) -> Iterator[dict[str, Any]]:
+    rows, pitch, row_stride = outer
+    if pitch == cols and row_stride == cols * col_stride:
+        rows, cols = 1, rows * cols
+    step = max(1, PIECE // cols)
+    for row in range(0, rows, step):
+        count = min(step, rows - row)
+        for col in range(0, cols, PIECE):
+            yield {
+                "memory": memory + 2 * (row * pitch + col),
+                "pitch": 2 * pitch if count > 1 else 0,
+                "scratch": scratch + row * row_stride + col * col_stride,
+                "row_stride": row_stride if count > 1 else 0,
+                "rows": count,
+                "cols": min(PIECE, cols - col),
             }

@@ -31,6 +31,13 @@ class Encoding(NamedTuple):
     tokens: int
 
 
+class Network(NamedTuple):
+    """One sample through the network of this name in `convolutional.NETWORKS`."""
+
+    name: str
+    core: str
+
+
 class Generation(NamedTuple):
     """One token from a language model: one on the hub, or with None a small random Llama."""
 
@@ -47,7 +54,7 @@ class ToolCase(NamedTuple):
     job: str
 
 
-Case = Layers | Encoding | Generation | ToolCase
+Case = Layers | Encoding | Network | Generation | ToolCase
 
 _SQUARES = [Layers(f"square {n}", BOARD, n, (n, n)) for n in (32, 64, 128, 256, 512, 1024)]
 _ROWS = [Layers(f"Linear({k}, {n}), 1 row", BOARD, 1, (k, n)) for k, n in ((128, 128), (512, 1024))]
@@ -55,6 +62,7 @@ _MLPS = [
     Layers(f"MLP 64-64-10, {rows} rows", core, rows, (64, 64, 10))
     for core, rows in ((BOARD, 512), (BOARD, 64), ("icebreaker", 64))
 ]
+_TINY = ("DS-CNN", "ResNet-8", "MobileNetV1 0.25", "autoencoder")
 
 GROUPS: dict[str, list[Case]] = {
     "quick": [*_SQUARES[:3], _ROWS[0], _MLPS[1]],
@@ -68,6 +76,11 @@ GROUPS: dict[str, list[Case]] = {
     "feed-forward": [
         Layers("feed-forward 384-1536, 128 rows", BOARD, 128, (384, 1536, 384), "GELU")
     ],
+    "tiny": [
+        *(Network(name, "ulx3s-12f") for name in _TINY),
+        Network("DS-CNN", "icebreaker"),
+    ],
+    "resnet": [Network("ResNet-18", core) for core in (BOARD, DDR3_BOARD)],
     "minilm": [
         *(Encoding(f"MiniLM, {n} tokens", BOARD, n) for n in (32, 128, 512)),
         *(Encoding(f"MiniLM, {n} tokens", DDR3_BOARD, n) for n in (128, 512)),

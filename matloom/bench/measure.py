@@ -18,7 +18,7 @@ from matloom.spec.arch import Arch, describe
 from matloom.spec.machine import SERIAL, machine_of
 
 from . import workloads
-from .cases import Encoding, Generation, Layers
+from .cases import Encoding, Generation, Layers, Network
 from .records import ForwardPass, Token
 from .scalesim import ScaleSim, stall_free_cycles
 
@@ -42,6 +42,10 @@ def layers(case: Layers, target: str, arch: Arch, peer: ScaleSim | None) -> Forw
 
 def encoding(case: Encoding, target: str, arch: Arch) -> ForwardPass:
     return forward(case.name, workloads.encoding(case), target, arch)
+
+
+def network(case: Network, target: str, arch: Arch) -> ForwardPass:
+    return forward(case.name, workloads.network(case.name), target, arch)
 
 
 def forward(name: str, work: workloads.Workload, target: str, arch: Arch) -> ForwardPass:

@@ -1,5 +1,6 @@
 """The benchmarks' PyTorch models and their inputs."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +17,12 @@ from matloom.export.readers.text import Tokenizer
 from matloom.spec.bundle import Bundle
 
 from .cases import Encoding, Generation, Layers
+from .convolutional import NETWORKS, settled
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROMPT_TOKENS = 8
+#: A network is calibrated on samples of about this many values in all, and on four at least.
+_CALIBRATION_VALUES = 1 << 15
 
 
 class Workload(NamedTuple):
@@ -51,6 +55,15 @@ def layers(case: Layers) -> Workload:
         model = nn.Sequential(*stack[:-1]).eval()
         calibration, x = (torch.randn(rows, case.widths[0]) for rows in (256, case.rows))
     return Workload(model, matloom.export_model(model, calibration), x)
+
+
+@lru_cache(maxsize=1)
+def network(name: str) -> Workload:
+    make, shape = NETWORKS[name]
+    with seeded():
+        samples = torch.randn(max(4, _CALIBRATION_VALUES // math.prod(shape)) + 1, *shape)
+        model = settled(make(), samples[1:])
+    return Workload(model, matloom.export_model(model, samples[1:]), samples[:1])
 
 
 class _MeanPooled(nn.Module):

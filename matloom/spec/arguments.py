@@ -178,6 +178,7 @@ _ON_CORE = _SHAPING | {
     "table": literal(f"int16 of shape ({fixed.SEGMENTS}, 2)", _is_table),
     "scale": literal("a row of finite floats", is_scale),
     "diffuse": FLAG,
+    "groups": whole(1, MAX_ELEMENTS),
     "state": _CODES,
     "initial": whole(fixed.CODE_MIN, fixed.CODE_MAX),
     "rows": either(whole(1, MAX_ELEMENTS), reference(ARRAY)),

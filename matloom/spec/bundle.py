@@ -22,8 +22,8 @@ from .graph import Bounds, Graph, Input, Layer, Masking, Node, Ranges, Ref, Watc
 from .packed import PackedWeights
 from .validate import GraphError, validate
 
-#: Version 2 adds the graph's `ranges`, `by_position`, `separate` and `masking`, and 4-bit weights.
-#: Version 1 gets the defaults.
+#: Version 2 adds the graph's `ranges`, `by_position`, `separate` and `masking`, 4-bit weights,
+#: grouped layers and state. Version 1 gets the defaults.
 FORMAT, VERSION = "matloom-bundle", 2
 #: The key of `Bundle.metadata` that holds a language model's generation settings, as JSON.
 GENERATION_KEY = "generation"

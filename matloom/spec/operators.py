@@ -27,9 +27,22 @@ _SLAB = 1 << 22
 
 
 def linear(
-    x: Codes, weight: Weights, bias: Integers, multiplier: Integers, shift: Integers
+    x: Codes,
+    weight: Weights,
+    bias: Integers,
+    multiplier: Integers,
+    shift: Integers,
+    groups: int = 1,
 ) -> Result:
-    """x @ weight.T + bias, for an int8, int16 or packed `weight` of shape [out, in]."""
+    """x @ weight.T + bias, for an int8, int16 or packed `weight` of shape [out, in].
+
+    With `groups`, a row of x has that many parts of `in` terms, each for its share of the outputs.
+    """
+    if groups > 1:
+        parts = x.reshape(-1, groups, weight.shape[1]).swapaxes(0, 1)
+        blocks = np.asarray(weight).reshape(groups, -1, weight.shape[1]).swapaxes(1, 2)
+        total = fixed.product(parts, blocks).swapaxes(0, 1).reshape(*x.shape[:-1], len(weight))
+        return fixed.rescale(total + bias, multiplier, shift)
     rows = x.reshape(-1, x.shape[-1])
     step = max(1, _SLAB // weight.shape[1])
     slabs = [fixed.product(rows, weight[n : n + step].T) for n in range(0, len(weight), step)]

@@ -194,7 +194,9 @@ def _width(node: Node, widths: Mapping[str, int | None]) -> int | None:
         return None
     known = [widths[args[k].name] for k in ("x", "a", "b") if isinstance(args.get(k), Ref)]
     if node.op == "linear":
-        width, terms = args["weight"].shape
+        groups = args.get("groups", 1)
+        width, terms = len(args["weight"]), args["weight"].shape[1] * groups
+        _require(width % groups == 0, f"{width} outputs are shared among {groups} groups")
         _require(known[0] in (None, terms), f"a weight of {terms} columns meets {known[0]} values")
     elif node.op == "matmul":
         width = known[1]
