@@ -18,6 +18,7 @@ from matloom.spec.evaluate import evaluate as evaluate_codes
 from matloom.spec.graph import FALLBACK, Graph, Layer, named_outputs
 from matloom.support.errors import MatloomError
 
+from . import streaming
 from .capture.program import Capture, quiet, runnable
 from .capture.standin import private_copy
 from .capture.substitutes import plain_torch
@@ -33,6 +34,7 @@ from .quantize.calibrate import Statistics
 from .quantize.emit import Emitter
 from .quantize.rounding import Rounding
 from .quantize.scales import Scales
+from .quantize.small_cores import fits_small_boards
 from .real import masks
 from .real.arithmetic import stored_weight
 from .real.evaluate import Dimensions, Inputs, evaluate, number, sizes_of
@@ -47,6 +49,8 @@ _POOR = 20.0
 _POOR_IF_PACKED = 10.0
 #: An output with fewer values may be near zero by chance, which would make any error look large.
 _FEWEST_VALUES = 16
+#: A grouped layer with no more terms than a 7 x 7 kernel has is taken to be depthwise.
+_FEW_TERMS = 49
 
 
 def export_model(
@@ -65,7 +69,7 @@ def export_model(
         calibration: Typical inputs, from which the range of each tensor is taken: one batch, or a
             list or `DataLoader` of batches. A batch is a tensor, a tuple of positional arguments
             or a mapping of keyword arguments. An encoder-decoder model of transformers needs only
-            the encoder's.
+            the encoder's. If `forward` writes to the model's buffers, batches are steps in order.
         wide_weights: Which modules get 16-bit weights instead of 8-bit ones: True for all, or
             their paths, which may hold wildcards. A path also covers the modules inside it.
         host_fallback: Let the host run, with PyTorch, the operators that the core lacks.
@@ -86,6 +90,8 @@ def export_model(
             calibration, metadata = with_decoder_inputs(original.model, calibration)
             flat, data = runnable(model, calibration, outputs)
             rules = call_rules(original, flat, data)
+            if rules.keeps_state:
+                flat.keep_state(private_copy(model).float())
             trace = trace_for_all(model, original, flat, data, host_fallback)
             graph, accuracy = _convert(trace, original, wide_weights, int(weight_bits), progress)
     graph = replace(graph, by_position=rules.by_position, separate=rules.separate)
@@ -103,21 +109,30 @@ def _convert(
 ) -> tuple[Graph, float]:
     captured, lowered, dimensions = trace.capture, trace.lowered, trace.dimensions
     batches = [arrays(batch) for batch in captured.calibration.batches]
-    real = Rewriter(lowered.outputs, lowered.layers)
-    bounds = _finish(real, batches, dimensions)
-    values = order(real.outputs)
+    puts = streaming.needed_puts(lowered.outputs, lowered.puts)
+    real = Rewriter([*lowered.outputs, *puts], lowered.layers)
+    steps = streaming.in_order(real.outputs, batches, dimensions)
+    bounds = _finish(real, steps, dimensions)
+    values, results = order(real.outputs), real.outputs[: len(lowered.outputs)]
+    if puts and any(value.op == FALLBACK for value in values):
+        raise MatloomError(
+            "The model keeps state, which stays on the core, so the host cannot run any of its "
+            "operators. Rewrite those, or pass the state in and return it."
+        )
     bits = _weight_bits(weight_bits, wide_weights, captured, values)
 
-    probes = Probes(captured, original, lowered.inputs, real.outputs, dimensions)
+    probes = Probes(captured, original, lowered.inputs, results, dimensions)
     shapes = {tuple(x.shape for x in batch.values()): batch for batch in batches}
     by_size = sorted(shapes.values(), key=lambda batch: sum(x.size for x in batch.values()))
     for batch in by_size[:1] + by_size[1:][-1:]:
         probes.check(batch)
+    if captured.model.keeps_state:
+        streaming.check_steps(results, steps, dimensions, probes)
     needed = SizeTrials(probes, dimensions, batches).needed(trace.conditions)
     needed += [Condition(sympy.Le(size, most)) for size, most in bounds.items()]
     interface = describe(lowered, dimensions, probes, needed)
 
-    widened = [*batches, *(own_text(original.model, batches) if weight_bits == 4 else ())]
+    widened = [*steps, *(own_text(original.model, batches) if weight_bits == 4 else ())]
     statistics = Statistics(real.outputs, widened, dimensions)
     scales = Scales(values, statistics, bits)
     rounding = Rounding(values, statistics, scales, bits)
@@ -127,7 +142,7 @@ def _convert(
         emitter.node("host.require", condition=condition, message=message)
     for value in values:
         emitter.add(value)
-    outputs = iter([emitter.output(value) for value in real.outputs])
+    outputs = iter([emitter.output(value) for value in results])
     layers = _layers(real, emitter, scales)
     graph = Graph(
         inputs=interface.inputs,
@@ -136,11 +151,13 @@ def _convert(
         parameters=captured.calibration.parameters,
         fixed=captured.calibration.defaults | captured.calibration.fixed,
         limits=interface.limits,
-        output_batch_axes=interface.output_batch_axes,
+        output_batch_axes=None if puts else interface.output_batch_axes,
         rowwise=interface.rowwise,
         layers=layers,
     )
-    graph = with_ranges(graph, real.outputs, batches, dimensions, statistics, scales, emitter.refs)
+    graph = with_ranges(graph, results, batches, dimensions, statistics, scales, emitter.refs)
+    if puts:
+        return graph, streaming.accuracy(graph, batches, probes)
     graph = replace(graph, masking=find_masking(graph, by_size[0]))
     return graph, _accuracy(graph, probes)
 
@@ -182,7 +199,18 @@ def _weight_bits(
                 f"from model.named_modules(), such as {example!r}."
             )
         chosen |= {identity(stored_weight(value)) for value in weighted if covers(value.module)}
-    return lambda x: 16 if x.args.get("exact") or identity(stored_weight(x)) in chosen else usual
+
+    def asked(x: Value) -> int:
+        return 16 if x.args.get("exact") or identity(stored_weight(x)) in chosen else usual
+
+    if fits_small_boards(values, asked):
+        return asked
+    return lambda x: 16 if _is_depthwise(x) else asked(x)
+
+
+def _is_depthwise(x: Value) -> bool:
+    """Tell a layer that has few weights, and too few terms for their errors to cancel."""
+    return bool(x.args.get("groups", 1) > 1 and x["weight"].shape[1] <= _FEW_TERMS)
 
 
 def _layers(real: Rewriter, emitter: Emitter, scales: Scales) -> tuple[Layer, ...]:

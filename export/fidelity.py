@@ -17,18 +17,20 @@ from .capture.batches import Calibration
 from .capture.program import first_line
 from .capture.standin import Flat
 from .probes import SAME, decibels
+from .streaming import keeps_state
 
 
 @dataclass(frozen=True)
 class CallRules:
-    """The fields of `Graph` that have these names."""
+    """What `Graph` has under these names."""
 
     by_position: int | None
     separate: tuple[tuple[str, str], ...]
+    keeps_state: bool = False
 
 
 def call_rules(original: Original, flat: Flat, calibration: Calibration) -> CallRules:
-    """Try the user's own object on a calibration batch. Refuse it if it remembers its calls."""
+    """Try the user's own object on a calibration batch. Refuse a memory that no bundle can keep."""
     batch = calibration.batches[0]
     outputs = flat.structured(*(x.clone() for x in batch.values()))
 
@@ -43,12 +45,15 @@ def call_rules(original: Original, flat: Flat, calibration: Calibration) -> Call
             f"PyTorch cannot run the model on the calibration: {first_line(error)}\n"
             "Give inputs that the model accepts, in its own precision and on its own device."
         ) from error
-    if not torch.equal(torch.get_rng_state(), random_state) and not _alike(run(batch), usual):
+    is_random = not torch.equal(torch.get_rng_state(), random_state)
+    if not is_random and keeps_state(original, run, batch):
+        return CallRules(None, (), keeps_state=True)
+    if is_random and not _alike(run(batch), usual):
         return CallRules(None, ())  # It is random, and the lowering will name the operator.
     if (attributes := memory.remembered(run, original.snapshot, batch)) is not None:
         raise MatloomError(
-            f"{memory.describe(attributes)} Make forward a function of its arguments: pass the "
-            "state in, and return the new state."
+            f"{memory.describe(attributes)} Keep it there with register_buffer, or pass the state "
+            "in and return the new state."
         )
 
     def differs(tensors: Tensors, form: CallForm, wanted: list[NDArray[Any]] | None) -> bool:

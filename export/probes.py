@@ -3,7 +3,7 @@
 A trace records one path for one size. Running both on other sizes shows whether it holds there.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from .real.values import Array, Value, order, transform
 #: Two ways to compute one function in float32 agree at least this well.
 SAME = 70.0
 #: The real graph may fold and reorder a deep model, and then agrees with it at least this well.
-_CLOSE = 45.0
+CLOSE = 45.0
 #: The same, if the model rounds its activations to half precision or to 8 bits.
 _CLOSE_IF_COARSE = 12.0
 #: Results that agree less have nothing to do with each other.
@@ -78,7 +78,7 @@ class Probes:
         self._capture, self._original = capture, original
         self._inputs, self._outputs, self._dimensions = inputs, outputs, dimensions
         self.example: dict[str, Array] = arrays(capture.example)
-        self._close = _CLOSE_IF_COARSE if capture.coarse else _CLOSE
+        self._close = _CLOSE_IF_COARSE if capture.coarse else CLOSE
         self._original_rounds = _rounds(original.model)
         #: The worst agreement on a calibration batch.
         self._usual = np.inf
@@ -93,7 +93,15 @@ class Probes:
         return {name: torch.tensor(x).to(like[name].dtype) for name, x in batch.items()}
 
     def theirs(self, batch: Inputs) -> list[Array]:
-        """Return what the user's own object gives."""
+        """Return what the user's own object gives, at a first call."""
+        return next(self.theirs_in_order([batch]))
+
+    def theirs_in_order(self, steps: Sequence[Inputs]) -> Iterator[list[Array]]:
+        if self._capture.model.keeps_state:
+            self._original.snapshot.restore()
+        return (self._next_answer({name: step[name] for name in self.example}) for step in steps)
+
+    def _next_answer(self, batch: Inputs) -> list[Array]:
         result = self._original(self._capture.calibration.form, self._tensors(batch))
         return picked(result, self._capture.result)
 

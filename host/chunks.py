@@ -16,7 +16,8 @@ CHUNK_VALUES = 1 << 21
 class Chunks:
     """The inputs of one call, cut along their batch axes. Iterating gives (start, inputs).
 
-    Only the last chunk has fewer than `least` samples.
+    Only the last chunk has fewer than `least` samples. For a model that keeps state and takes one
+    sample, each is a chunk: a step.
     """
 
     def __init__(self, graph: Graph, arrays: Arrays, least: int = 1) -> None:
@@ -24,7 +25,10 @@ class Chunks:
         self._axes: dict[str, int] = {}
         #: The batch axis of each output, or None for each if the input cannot be cut.
         self.output_axes: Sequence[int | None] = [None for _ in refs(graph.outputs)]
-        if graph.rowwise:
+        self.are_steps = takes_steps(graph, arrays)
+        if self.are_steps:
+            self._axes, self.output_axes = dict.fromkeys(arrays, 0), [0] * len(self.output_axes)
+        elif graph.rowwise:
             leading = {array.shape[:-1] for array in arrays.values()}
             if len(leading) == 1 and leading.pop():
                 self._axes = dict.fromkeys(arrays, 0)
@@ -35,7 +39,7 @@ class Chunks:
         #: 1 if the input cannot be cut.
         self.samples = next((arrays[name].shape[axis] for name, axis in self._axes.items()), 1)
         fitting = CHUNK_VALUES * self.samples // max(1, _activations(graph, arrays))
-        self._step = max(least, fitting)
+        self._step = 1 if self.are_steps else max(least, fitting)
 
     def __iter__(self) -> Iterator[tuple[int, Arrays]]:
         for start in range(0, max(self.samples, 1), self._step):
@@ -46,11 +50,23 @@ class Chunks:
         """Return the number of samples in the chunk at `start`."""
         return min(self._step, self.samples - start)
 
+    def as_samples(self, output: NDArray[Any]) -> NDArray[Any]:
+        """Give a step's output an axis of one sample, if it has none."""
+        return output[None] if self.are_steps and output.shape[:1] != (1,) else output
+
     def cut(self, array: NDArray[Any], axis: int | None, start: int) -> NDArray[Any]:
         """Return the part of an input or output that belongs to the chunk at `start`."""
         if axis is None:
             return array
         return array[(slice(None),) * axis + (slice(start, start + self._step),)]
+
+
+def takes_steps(graph: Graph, arrays: Arrays) -> bool:
+    """Tell inputs that hold several calls of a model with state, along their first axis."""
+    if not graph.keeps_state or any(spec.shape[:1] != (1,) for spec in graph.inputs):
+        return False
+    counts = {array.shape[:1] for array in arrays.values()}
+    return len(counts) == 1 and counts.pop() > (1,)
 
 
 def row_count(graph: Graph, arrays: Arrays) -> int:

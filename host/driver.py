@@ -27,6 +27,7 @@ from .schedule.program import Program, build, fit
 from .schedule.segments import segments_on
 from .shelf import Shelf
 from .stats import Stats, Totals
+from .stream_state import StreamState
 from .texts import Texts, texts_of
 from .transport.runner import Runner, progress
 from .workspace import Workspace
@@ -83,6 +84,7 @@ class Net:
         self._first_length: int | None = None
         #: By the shapes of a sample: a batch size that a larger one had to be cut down to.
         self._batch_sizes: dict[Hashable, int] = {}
+        self._state = StreamState(runner, self._constants) if self._constants.states else None
         self._check_fit()
         with runner.lock:
             runner.install(self._constants)
@@ -106,6 +108,12 @@ class Net:
         if any(map(is_tensor, given.values())):
             outputs = [sys.modules["torch"].from_numpy(np.array(output)) for output in outputs]
         return self._structured(outputs)
+
+    def reset(self) -> None:
+        """Put a streaming model's state back to what it was at export. Other models have none."""
+        if self._state:
+            with self._runner.lock:
+                self._state.reset()
 
     def _structured(self, outputs: Sequence[Any]) -> Any:
         in_order = iter(outputs)
@@ -196,7 +204,10 @@ class Net:
                     return program
                 programs.append(program)
                 run = partial(self._runner.run, program, values)
-                readings.append(self._runner.with_weights(self._constants, run))
+                if self._state:
+                    readings.append(self._state.step(run))
+                else:
+                    readings.append(self._runner.with_weights(self._constants, run))
         plan = Plan(self._constants, tuple(programs))
         totals.clipped += clipped
         totals.range_check.add(values)

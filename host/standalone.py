@@ -23,7 +23,7 @@ from .schedule.batches import OutOfMemory
 from .schedule.constants import aligned
 from .schedule.lower import Upload
 from .schedule.program import Program, build
-from .schedule.segments import split
+from .schedule.segments import finished_on_host, split
 
 Entry = dict[str, Any]
 
@@ -61,6 +61,11 @@ def build_standalone(
             "This bundle does not run on the core from end to end, so it needs the Python driver. "
             "Export it without operators on the host."
         )
+    if finished_on_host(graph, core):
+        raise MatloomError(
+            "This core leaves the model's last softmax to the Python driver. Export the model "
+            "without it, which changes no class's rank, or choose a core with the vector unit."
+        )
     for node in segment.host:
         values[node.name], _ = apply(node, values)
     constants = lay_out(graph, core)
@@ -96,6 +101,7 @@ def build_standalone(
         "signature": registers.signature(core),
         "bytes": len(memory),
         "program": program.address,
+        "state_bytes": constants.state_bytes,
         "estimated_cycles": program.estimated_cycles,
         "inputs": described,
         "outputs": outputs,

@@ -77,7 +77,8 @@ def capture(model: Any, flat: Flat, calibration: Calibration, first: Batch) -> C
         if misfit := _misfit(program, batches):
             failure = ValueError(misfit)
             continue
-        result = flat.structured(*(x.clone() for x in example.values()))
+        with flat.one_call():
+            result = flat.structured(*(x.clone() for x in example.values()))
         coarse = _is_coarse(program)
         return Capture(flat, calibration, example, free, program, questions, result, coarse)
     if _is_about_packing(failure):
@@ -181,6 +182,9 @@ def _converted(x: torch.Tensor, dtype: torch.dtype, integers: bool) -> torch.Ten
 
 def _attempts(model: Any, flat: Flat, first: Batch, varying: Axes) -> Iterator[tuple[Batch, Axes]]:
     """Yield examples and the axes to leave free in them, the most general first."""
+    if flat.keeps_state:  # Its buffers have one shape, which broadcasting could hide.
+        yield first, varying
+        return
     every = {(name, axis) for name, x in first.items() for axis in range(x.dim())}
     leading = {(name, axis) for name, axis in every if axis == 0}
     if isinstance(model, ExportedProgram):

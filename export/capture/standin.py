@@ -2,12 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from matloom.reference.state import Snapshot
 from matloom.support.errors import MatloomError
 
 from ..real.values import transform
@@ -106,6 +108,24 @@ class Flat(nn.Module):
         self.form = calibration.form
         #: The names of the outputs that the user does not want.
         self.dropped: frozenset[str] = frozenset()
+        self._initial: Snapshot | None = None
+
+    @property
+    def keeps_state(self) -> bool:
+        return self._initial is not None
+
+    def keep_state(self, fresh: nn.Module) -> None:
+        """Take a copy that has not run yet. From now on, `one_call` puts its buffers back."""
+        self.model = fresh
+        self._initial = Snapshot(fresh)
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._initial:
+                self._initial.restore()
 
     def structured(self, *tensors: torch.Tensor) -> Any:
         args, kwargs = self.form.filled(dict(zip(self.names, tensors, strict=True)))
@@ -113,9 +133,27 @@ class Flat(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         found: list[Any] = []
-        transform(self.structured(*tensors), found.append)
-        return [tensor for tensor in found if tensor is not None]
+        with self._replacing_in_place():
+            transform(self.structured(*tensors), found.append)
+            results = [tensor for tensor in found if tensor is not None]
+            # A result may be a view of a buffer that is about to change.
+            return [x.clone() for x in results] if self.keeps_state else results
+
+    @contextmanager
+    def _replacing_in_place(self) -> Iterator[None]:
+        """Turn `self.hidden = new` into a write to that buffer, which alone a trace records."""
+        registries = [module._buffers for module in self.model.modules() if self.keeps_state]
+        before = [(each, name, old) for each in registries for name, old in each.items()]
+        yield
+        replaced = [(each, name, old) for each, name, old in before if each[name] is not old]
+        values = [each[name].clone() for each, name, _ in replaced]
+        for (each, name, old), new in zip(replaced, values, strict=True):
+            if new.shape != old.shape:
+                raise ValueError(f"it changes the shape of its buffer {name}")
+            each[name] = old
+            old.copy_(new)
 
     def run(self, batch: Mapping[str, Any]) -> list[torch.Tensor]:
         """Call the model on copies, since it may change its inputs in place."""
-        return self.forward(*(torch.as_tensor(batch[name]).clone() for name in self.names))
+        with self.one_call():
+            return self.forward(*(torch.as_tensor(batch[name]).clone() for name in self.names))

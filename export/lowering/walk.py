@@ -52,6 +52,8 @@ class Lowered:
     inputs: list[Value] = field(default_factory=list)
     #: Host values.
     outputs: list[Value] = field(default_factory=list)
+    #: For each buffer that is a state: the `put` of its new value.
+    puts: list[Value] = field(default_factory=list)
     layers: dict[ModuleCall, Value] = field(default_factory=dict)
     refusals: list[Refusal] = field(default_factory=list)
     needs_fixed: set[sympy.Symbol] = field(default_factory=set)
@@ -87,11 +89,11 @@ class Walk:
     def run(self) -> Lowered:
         signature, names = self.program.graph_signature, iter(self.capture.example)
         stored = {**self.program.state_dict, **self.program.constants}
-        arguments = []
+        arguments, states = [], self._states(stored)
         inputs = [node for node in self.program.graph.nodes if node.name in signature.user_inputs]
         for spec, node in zip(signature.input_specs, self.program.graph.nodes, strict=False):
             if spec.kind != InputKind.USER_INPUT:
-                arguments.append(_constant(stored[spec.target]))
+                arguments.append(states.get(spec.target) or _constant(stored[spec.target]))
                 continue
             name = next(names)
             samples = [batch[name] for batch in self.capture.calibration.batches]
@@ -103,10 +105,30 @@ class Walk:
         for spec, value in zip(signature.output_specs, results, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 self.result.outputs.append(self._output(value))
+            elif spec.kind == OutputKind.BUFFER_MUTATION and spec.target in states:
+                self._put(spec.target, states[spec.target], value)
             elif spec.kind == OutputKind.BUFFER_MUTATION and self._is_state(spec.target, value):
-                reason = "a bundle keeps no state between calls; pass it in, and return it"
+                reason = "only buffers of floating point keep state; or pass it in, and return it"
                 self.result.refusals.append(Refusal(None, f"a write to {spec.target}", "", reason))
         return self.result
+
+    def _states(self, stored: Mapping[str, Any]) -> dict[str, Value]:
+        """Return what stands for each buffer that the model keeps its state in."""
+        states = {}
+        for buffer in self.program.graph_signature.buffers_to_mutate.values():
+            if self.capture.model.keeps_state and stored[buffer].is_floating_point():
+                initial = _constant(stored[buffer])["array"].copy()
+                args = {"name": f"state of {buffer}", "initial": initial}
+                states[buffer] = Value("state", args, initial.shape, "float")
+        return states
+
+    def _put(self, buffer: str, state: Value, written: Value) -> None:
+        if written.shape != state.shape:
+            reason = f"it changes the buffer's shape from {state.shape} to {written.shape}"
+            self.result.refusals.append(Refusal(None, f"a write to {buffer}", "", reason))
+        put = Value("put", {"x": views.on_core(written), "state": state}, state.shape, "float")
+        attribute(put, "")
+        self.result.puts.append(put)
 
     def _is_state(self, buffer: str, written: Value) -> bool:
         """Tell whether a write to a buffer can change the next call's answer."""

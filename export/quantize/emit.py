@@ -53,6 +53,7 @@ class Emitter:
         self.nodes: list[Node] = []
         #: What stands for each value in the arguments of later nodes.
         self.refs: dict[Value, Any] = {}
+        self._states: dict[Value, Ref] = {}
 
     def node(self, op: str, /, **args: Any) -> Ref:
         counted = args.pop("counted", True)
@@ -101,6 +102,18 @@ class Emitter:
 
     def _constant(self, value: Value, scale: Array) -> Ref:
         return self.node("constant", codes=np.asarray(fixed.quantize(value["values"], scale)[0]))
+
+    def _state(self, value: Value, scale: Array) -> Ref:
+        """The model reads a copy, since the `put` overwrites the state where it lies."""
+        codes, _ = fixed.quantize(value["initial"].reshape(-1), scale)
+        self._states[value] = self.node("state", shape=codes.shape, initial=codes)
+        copy = self.node("concat", parts=[self._states[value]], axis=0)
+        return self.node("reshape", x=copy, shape=value.shape)
+
+    def _put(self, value: Value, scale: Array) -> Ref:
+        size = views.elements(value.shape)
+        row = self.node("reshape", x=value["x"], shape=(size,))
+        return self.node("put", state=self._states[value["state"]], x=row, rows=size)
 
     def _matmul(self, value: Value, scale: Array) -> Ref:
         a, b = value["a"], value["b"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..real import views
 from ..real.values import Value
 
-_CARRIERS = (*views.VIEWS, "concat", "take", "maximum")
+_CARRIERS = (*views.VIEWS, "concat", "take", "maximum", "put")
 
 
 @dataclass(eq=False)

@@ -15,6 +15,8 @@
 | `normalize` | x / sqrt(sum(x**2) + epsilon) * gain along the last axis    |
 | `embedding` | table[ids] * gain                                           |
 | `fill`      | x where the host value `keep` is set, and `value` elsewhere |
+| `state`     | a buffer, as the call before left it                        |
+| `put`       | x, which is also that `state` in the next call              |
 
 A gain or a bias is a float64 array of one number, or of one for each channel of the last axis.
 """

@@ -71,6 +71,7 @@ _OPS: dict[str, Callable[..., Any]] = operators.VIEWS | {
     "fill": lambda x, keep, value: np.where(keep, x, np.float32(value)),
     "quantize": lambda x, role: x,
     "dequantize": lambda x: x,
+    "put": lambda x, state: x,
     "constant": lambda values: values,
     "concat": operators.concat,
     "take": _take,
@@ -123,6 +124,8 @@ def one_by_one(values: Sequence[Value], inputs: Inputs, dimensions: Dimensions) 
         with np.errstate(all="ignore"):
             if value.op == "input":
                 result = np.asarray(inputs[args["name"]], DTYPES[value.kind])
+            elif value.op == "state":
+                result = inputs.get(args["name"], args["initial"])
             else:
                 result = (_OPS.get(value.op) or HOST_OPS[value.op])(**args)
             result = result if value.on_host else np.asarray(result, np.float32)

@@ -76,6 +76,7 @@ def _model_header(model: Mapping[str, Any]) -> str:
         "inputs": array("struct matloom_input", "matloom_inputs", inputs),
         "output_count": len(outputs),
         "outputs": array("struct matloom_output", "matloom_outputs", outputs),
+        "state_bytes": f"{model['state_bytes']}u",
     }
     lines += ["", "static const struct matloom_model matloom_model = {"]
     lines += [f"    .{name} = {value}," for name, value in members.items()]

@@ -25,10 +25,32 @@
 #define SET(name, value) MATLOOM_WRITE(core->registers, MATLOOM_REG_##name, value)
 #define AT(type, address) ((volatile type *)((volatile uint8_t *)core->memory + (address)))
 
+/* Any odd number that weights are unlikely to be. */
+#define MARK 0x9e3779b9u
+
 static int is_busy(struct matloom *core) { return (GET(STATUS) & MATLOOM_STATUS_BUSY) != 0; }
 
 /* A reset clears PROGRAM. No program is at offset 0, since a model's inputs lie before it. */
 static int has_restarted(struct matloom *core) { return core->loaded && GET(PROGRAM) == 0; }
+
+/* Not memcpy: uncached memory faults on some of its unaligned accesses. */
+static void copy(struct matloom *core, const void *image, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 4) {
+        const uint8_t *from = (const uint8_t *)image + at;
+        *AT(uint32_t, at) = (uint32_t)from[0] | (uint32_t)from[1] << 8 | (uint32_t)from[2] << 16 |
+                            (uint32_t)from[3] << 24;
+    }
+}
+
+/* The first word of a streaming model's memory says which `struct matloom` loaded it. The mark is
+ * odd, so it is never a fresh image's zero. */
+static void mark_state(struct matloom *core) {
+    if (core->model->state_bytes) *AT(uint32_t, 0) = core->mark = (uint32_t)(uintptr_t)core ^ MARK;
+}
+
+static int has_lost_state(struct matloom *core) {
+    return core->model->state_bytes && (!core->mark || *AT(uint32_t, 0) != core->mark);
+}
 
 enum matloom_result matloom_load(struct matloom *core, const void *image, size_t bytes) {
     const struct matloom_model *model = core->model;
@@ -41,12 +63,18 @@ enum matloom_result matloom_load(struct matloom *core, const void *image, size_t
     if (is_busy(core)) return MATLOOM_BUSY;
     SET(PROGRAM, model->program);
     core->loaded = 1;
-    /* Not memcpy: uncached memory faults on some of its unaligned accesses. */
-    for (size_t at = 0; image && at < bytes; at += 4) {
-        const uint8_t *from = (const uint8_t *)image + at;
-        *AT(uint32_t, at) = (uint32_t)from[0] | (uint32_t)from[1] << 8 | (uint32_t)from[2] << 16 |
-                            (uint32_t)from[3] << 24;
-    }
+    if (image) copy(core, image, bytes);
+    mark_state(core);
+    return MATLOOM_OK;
+}
+
+enum matloom_result matloom_reset(struct matloom *core, const void *image, size_t bytes) {
+    if (!image || bytes != core->model->bytes) return MATLOOM_BAD_MEMORY;
+    if (is_busy(core)) return MATLOOM_BUSY;
+    if (has_restarted(core)) return MATLOOM_RESTARTED;
+    if (has_lost_state(core)) return matloom_load(core, image, bytes);
+    copy(core, image, core->model->state_bytes);
+    mark_state(core);
     return MATLOOM_OK;
 }
 
@@ -93,6 +121,7 @@ enum matloom_result matloom_write_ids(struct matloom *core, uint32_t input, cons
 enum matloom_result matloom_start(struct matloom *core) {
     if (is_busy(core)) return MATLOOM_BUSY;
     if (has_restarted(core)) return MATLOOM_RESTARTED;
+    if (has_lost_state(core)) return MATLOOM_STATE_LOST;
     SET(PROGRAM, core->model->program);
     SET(BASE_LOW, (uint32_t)core->base);
     SET(BASE_HIGH, (uint32_t)(core->base >> 32));
@@ -111,6 +140,7 @@ enum matloom_result matloom_wait(struct matloom *core, uint32_t polls) {
         core->cycles = GET(CYCLES);
         core->saturations = GET(SATURATIONS);
         if (has_restarted(core)) return MATLOOM_RESTARTED;
+        if (core->fault != MATLOOM_FAULT_NONE) core->mark = 0;
         return core->fault == MATLOOM_FAULT_NONE ? MATLOOM_OK : MATLOOM_FAULT;
     }
     return MATLOOM_BUSY;

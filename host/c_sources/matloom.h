@@ -22,7 +22,8 @@ enum matloom_result {
     MATLOOM_BAD_VALUE,  /* NaN, infinity, or an id that its table lacks. */
     MATLOOM_BUSY,       /* A program is still running. */
     MATLOOM_FAULT,      /* The core stopped early, and `fault` says why. */
-    MATLOOM_RESTARTED   /* The core has been reset. Load every model again, and its inputs. */
+    MATLOOM_RESTARTED,  /* The core has been reset. Load every model again, and its inputs. */
+    MATLOOM_STATE_LOST  /* A run failed, or another image overwrote this one. Load it again. */
 };
 
 /* One place that an input goes: as int16 codes if there are scales, else as a row's offset. */
@@ -55,6 +56,7 @@ struct matloom_model {
     const struct matloom_input *inputs;
     uint32_t output_count;
     const struct matloom_output *outputs;
+    uint32_t state_bytes; /* What a streaming model keeps between runs, at the image's start. */
 };
 
 struct matloom {
@@ -71,11 +73,16 @@ struct matloom {
     uint32_t clipped;
     /* Whether matloom_load has succeeded. From then on, a reset of the core is an error. */
     int loaded;
+    /* Of a streaming model: what the first word of its memory must hold before the next run. */
+    uint32_t mark;
 };
 
 /* Checks that the core is the one that the model was laid out for, and copies the image to its
  * memory. Pass NULL for an image that is there already. */
 enum matloom_result matloom_load(struct matloom *core, const void *image, size_t bytes);
+
+/* Puts a streaming model's state back to what it was at export, from the same image. */
+enum matloom_result matloom_reset(struct matloom *core, const void *image, size_t bytes);
 
 /* Fill an input with `count` values in row-major order. After an error it is partly written. */
 enum matloom_result matloom_write_floats(struct matloom *core, uint32_t input, const float *values,

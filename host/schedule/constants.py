@@ -84,6 +84,11 @@ class Constants:
         self.fills: dict[int, int] = {}
         self._placed: dict[object, tuple[int, Callable[[], NDArray[Any]]]] = {}
         self._layers: dict[str, Stream] = {}
+        #: By node: the address of a state that starts from codes of its own, as a bundle's do.
+        self.states: dict[str, int] = {}
+        self._place_states(nodes)
+        #: Those states lie first, and take this many bytes.
+        self.state_bytes = self.size
         self.identity = self._records(Channels())
         for node in nodes:
             if node.op in RECIPES:
@@ -98,10 +103,12 @@ class Constants:
     def end(self) -> int:
         return self.start + self.size
 
-    def image(self) -> bytes:
+    def image(self, only_states: bool = False) -> bytes:
         """Return the bytes that belong at `start`."""
-        image = np.zeros(self.size, np.uint8)
+        image = np.zeros(self.state_bytes if only_states else self.size, np.uint8)
         for address, make in self._placed.values():
+            if address - self.start >= len(image):
+                continue
             data = np.ascontiguousarray(make()).reshape(-1).view(np.uint8)
             image[address - self.start :][: len(data)] = data
         return image.tobytes()
@@ -111,6 +118,14 @@ class Constants:
             self._placed[key] = self.end, make
             self.size += aligned(size)
         return self._placed[key][0]
+
+    def _place_states(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.op == "state" and isinstance(codes := node.args["initial"], np.ndarray):
+                # Any other image overwrites the first word, so the C driver leaves its mark there.
+                self._place("mark", 4, partial(np.zeros, 1, "<u4"))
+                make = partial(np.asarray, codes, "<i2")
+                self.states[node.name] = self._place(("state", node.name), codes.nbytes, make)
 
     def _array(self, array: NDArray[Any]) -> int:
         return self._place(fingerprint(array), array.nbytes, lambda: array)

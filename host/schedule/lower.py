@@ -133,7 +133,7 @@ def _without_replaced(segment: Segment, constants: Constants) -> Segment:
 
 def shapes(segment: Segment, constants: Constants, values: Values) -> dict[str, tuple[int, ...]]:
     """Return the shape of every value that the core makes or is sent."""
-    views = _Lowering(segment, constants, values, {}, {}).views
+    views = _Lowering(segment, constants, values, constants.states, {}).views
     return {name: np.shape(values[name]) for name in segment.needs} | {
         name: view.shape for name, view in views.items()
     }
@@ -199,8 +199,6 @@ class _Lowering:
             "put": self._put,
         }
         if node.op in moves:
-            if node.op not in ("constant", "concat"):
-                self._need_vector_unit()
             return moves[node.op](node.args)
         if node.op == "table":
             return self._table(node.args)
@@ -415,6 +413,7 @@ class _Lowering:
         self.operations.append(Operation(COPY, self.node, rows, out, (source,), streams, rows))
 
     def _take(self, args: Values) -> View:
+        self._need_vector_unit()
         x, indices = self._view(args["x"]), args["indices"]
         axis = range(x.array.ndim)[args["axis"]]
         shape = (*x.shape[:axis], *np.shape(self._host(indices)), *x.shape[axis + 1 :])
@@ -444,17 +443,20 @@ class _Lowering:
         name, shape = self.node.name, tuple(args["shape"])
         if name not in self.states:
             raise MatloomError(
-                f"The graph keeps the state {name}, which a bundle cannot. Export the model again."
+                f"The bundle lacks the first codes of its state {name}. Export the model again."
             )
         return View.whole(Buffer(name, math.prod(shape), Origin.STATE, self.states[name]), shape)
 
     def _put(self, args: Values) -> View:
         """Change a state in place."""
         target, x, rows = self._view(args["state"]), self._view(args["x"]), args["rows"]
+        if target.buffer.origin is not Origin.STATE:
+            raise ValueError("the host computes a part of what it keeps as state")
         if isinstance(rows, int):
             first = target.through(operators.slice_, 0, 0, rows)
             self._copy(x.through(np.broadcast_to, first.shape), first)
             return target
+        self._need_vector_unit()
         height, cols = target.shape
         if x.shape != (*np.shape(self.values[rows.name]), cols):
             raise ValueError(f"shape {x.shape} is not one row of {cols} for each listed row")

@@ -113,7 +113,7 @@ def fit(
 ) -> Program | Excess:
     """Schedule a segment for the shapes in `values`, or say how much more than `room` it needs."""
     arch, timing = constants.arch, timing_of(constants.arch)
-    lowered = lower(segment, constants, values, states or {})
+    lowered = lower(segment, constants, values, states or constants.states)
     placement = place(arch, lowered, room.start)
     if placement.end > room.stop:
         return Excess(placement.end - room.start, len(room))

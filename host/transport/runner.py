@@ -33,6 +33,8 @@ class Runner:
         self._programs: list[Program] = []
         #: The program that ran last, or None if memory has been written over since.
         self.last: Program | None = None
+        #: How many times weights have been put in memory.
+        self.uploads = 0
 
     @property
     def port(self) -> Port:
@@ -74,6 +76,7 @@ class Runner:
             with progress("upload", len(image), "B") as bar:
                 port.write(0, image, bar.update)
         self._constants = constants
+        self.uploads += 1
 
     def vacate(self, end: int) -> None:
         """Give up the programs that lie below an address, for state that will be written there."""

@@ -21,7 +21,7 @@ from matloom.spec.nesting import is_array
 from matloom.spec.signature import Arrays, bind
 from matloom.support.errors import MatloomError
 
-from ..chunks import Chunks
+from ..chunks import Chunks, takes_steps
 from .verdict import TOLERANCE, Comparison, Departure, Meter, decibels
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def compare(
     `inputs` is one batch, or a list or `DataLoader` of batches, as for `export_model`. The model
     runs in eval mode and is left as it was. `tolerance` is the lowest acceptable signal-to-error
     ratio in decibels. `progress` is called with a batch's samples done so far, and their total.
+    A net that keeps state is reset first, and the batches are then its steps.
     """
     import torch
 
@@ -71,14 +72,15 @@ def compare(
     graph = net.bundle.graph
     tally = _Tally(graph)
     with reference_to(model, graph) as reference:
-        for args in _batches(inputs, graph):
+        net.reset()
+        for args in _steps(_batches(inputs, graph), graph):
             arrays = bind(graph, args, {})
             call = reference.call_like(args, {})
             results = [result for _, result in named_outputs(net(arrays))]
             chunks = Chunks(graph, arrays)
             for start, chunk in chunks:
                 if all(array.size for array in chunk.values()):
-                    if tally.is_empty:
+                    if tally.is_empty and not graph.keeps_state:
                         tally.hidden_state = reference.hidden_state(call, chunk)
                     pairs = zip(results, chunks.output_axes, strict=True)
                     found = [chunks.cut(np.asarray(result), axis, start) for result, axis in pairs]
@@ -104,6 +106,16 @@ def _batches(inputs: Any, graph: Graph) -> Iterator[tuple[Any, ...]]:
             yield (batch,)
 
 
+def _steps(batches: Iterator[tuple[Any, ...]], graph: Graph) -> Iterator[tuple[Any, ...]]:
+    """Cut the arrays of a file into the steps of a model that keeps state."""
+    for args in batches:
+        arrays = args[0] if args and isinstance(args[0], dict) else {}
+        if all(isinstance(x, np.ndarray) for x in arrays.values()) and takes_steps(graph, arrays):
+            yield from ((step,) for _, step in Chunks(graph, arrays))
+        else:
+            yield args
+
+
 class _Tally:
     """What has been measured so far."""
 
@@ -117,6 +129,7 @@ class _Tally:
         #: By node: the energy of its unclipped result, and of the part that clipping removed.
         self._clipping: dict[str, np.ndarray] = {}
         self._exact = True
+        self._states: dict[str, fixed.Codes] = {}
         self.hidden_state: str | None = None
 
     @property
@@ -142,7 +155,7 @@ class _Tally:
                 before = self._clipping.get(node.name, 0)
                 self._clipping[node.name] = before + _clipped_energy(node, values)
 
-        defined, _ = evaluate(self._graph, arrays, observe)
+        defined, _ = evaluate(self._graph, arrays, observe, self._states)
         sides = zip(expected, named_outputs(defined), found, batch_axes, strict=True)
         for meter, (theirs, (name, exact), ours, axis) in zip(self._outputs, sides, strict=True):
             if theirs.shape != ours.shape:

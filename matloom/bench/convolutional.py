@@ -69,7 +69,10 @@ def autoencoder() -> nn.Module:
 def resnet_18() -> nn.Module:
     layers = [_layer(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
     for inputs, outputs in pairwise((64, 64, 128, 256, 512)):
-        layers += [ResidualBlock(inputs, outputs, outputs // inputs), ResidualBlock(outputs, outputs)]
+        layers += [
+            ResidualBlock(inputs, outputs, outputs // inputs),
+            ResidualBlock(outputs, outputs),
+        ]
     return _classifier(layers, 512, 1000)
 
 
@@ -88,6 +91,8 @@ def settled(model: nn.Module, samples: torch.Tensor) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.momentum = None
+            # With half of every ReLU's inputs cut off, a deep random network is chaotic.
+            nn.init.uniform_(module.bias, 0.5, 1.5)
     with torch.no_grad():
         model.train()(samples)
     return model.eval()

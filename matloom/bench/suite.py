@@ -10,7 +10,7 @@ import matloom
 from matloom.spec.arch import resolve_arch
 
 from . import costs, measure
-from .cases import Case, Encoding, Generation, Layers, ToolCase
+from .cases import Case, Encoding, Generation, Layers, Network, ToolCase
 from .records import Record
 from .scalesim import ScaleSim
 
@@ -22,6 +22,8 @@ def run_case(case: Case, target: str, peer: ScaleSim | None) -> list[Record]:
             return [measure.layers(case, target, arch, peer)]
         case Encoding():
             return [measure.encoding(case, target, arch)]
+        case Network():
+            return [measure.network(case, target, arch)]
         case Generation():
             return [measure.generation(case, target, arch)]
         case ToolCase():

@@ -34,7 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=options.positive,
         metavar="N",
-        help="calibrate on N samples at a time, along the first axis, to save memory",
+        help="calibrate on N samples at a time, along the first axis: to save memory, or as the "
+        "steps of a model that keeps state",
     )
     parser.add_argument(
         "--weight-bits",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from matloom.export.readers.data import Data, as_arguments, read_input
+from matloom.host.chunks import takes_steps
 from matloom.spec.bundle import DECODER_IDS, Bundle
 from matloom.spec.graph import Graph
 from matloom.spec.nesting import flatten, holds_arrays
@@ -31,7 +32,8 @@ def read_inputs(path: str, bundle: Bundle, trust: bool, model: Any = None) -> Ar
     arrays = kwargs or dict(zip(names, args, strict=True))
     # Check the shapes now, on stand-ins that take no memory and that need no conversion.
     zeros = {i.name: np.bool_(0) if i.kind == "bool" else np.int64(0) for i in bundle.graph.inputs}
-    bind(bundle.graph, [{n: np.broadcast_to(zeros[n], x.shape) for n, x in arrays.items()}], {})
+    call = {n: x[:1] for n, x in arrays.items()} if takes_steps(bundle.graph, arrays) else arrays
+    bind(bundle.graph, [{n: np.broadcast_to(zeros[n], x.shape) for n, x in call.items()}], {})
     return arrays
 
 

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
                 outputs = named_outputs(net(chunk))
                 for (name, part), axis in zip(outputs, chunks.output_axes, strict=True):
                     if name in wanted:
-                        results.write(name, part, axis, start)
+                        results.write(name, chunks.as_samples(part), axis, start)
                 totals.add(net.stats)
                 release(arrays)
                 bar.update(chunks.size(start))

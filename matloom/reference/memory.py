@@ -1,4 +1,4 @@
-"""Finding out whether a model's answer depends on the calls before it. A bundle's never does."""
+"""Finding out whether a model's answer depends on the calls before it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +54,7 @@ def describe(attributes: list[str]) -> str:
         )
     return (
         f"The model's answer depends on earlier calls, which change {', '.join(attributes[:6])}. "
-        "A bundle cannot keep state between calls."
+        "A bundle keeps state only in buffers of floating point, whose shapes do not change."
     )
 
 

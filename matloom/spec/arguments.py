@@ -180,7 +180,10 @@ _ON_CORE = _SHAPING | {
     "diffuse": FLAG,
     "groups": whole(1, MAX_ELEMENTS),
     "state": _CODES,
-    "initial": whole(fixed.CODE_MIN, fixed.CODE_MAX),
+    "initial": either(
+        whole(fixed.CODE_MIN, fixed.CODE_MAX),
+        literal("a row of int16", lambda v: _is_stored(v, 1) and v.itemsize == 2),
+    ),
     "rows": either(whole(1, MAX_ELEMENTS), reference(ARRAY)),
 }
 _ON_HOST = _SHAPING | {

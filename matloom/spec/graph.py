@@ -157,6 +157,11 @@ class Graph:
     separate: tuple[tuple[str, str], ...] = ()
     masking: Masking | None = None
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether a call's result depends on the calls before it."""
+        return any(node.op == "state" for node in self.nodes)
+
 
 def refs(value: Any) -> Iterator[Ref]:
     """Yield every `Ref` in a nested argument, in order."""

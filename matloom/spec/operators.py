@@ -175,8 +175,8 @@ def take(x: Integers, indices: Integers, axis: int) -> Codes:
     return np.asarray(np.take(x, indices, axis=axis), np.int16)
 
 
-def state(shape: Sequence[int], initial: int) -> Codes:
-    """Codes that outlast a run. Until the first `put`, each of them is `initial`."""
+def state(shape: Sequence[int], initial: int | Codes) -> Codes:
+    """Codes that outlast a run. Until the first `put` they are `initial`: one code, or them all."""
     return np.full(shape, initial, np.int16)
 
 

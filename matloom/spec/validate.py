@@ -4,7 +4,6 @@ Sizes that depend on the input are checked when the input is known.
 """
 
 import inspect
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -213,14 +212,25 @@ def _width(node: Node, widths: Mapping[str, int | None]) -> int | None:
 
 
 def _check_states(graph: Graph) -> None:
-    """The core changes a state in place, so a graph that changes one may not read the old codes."""
-    states = {node.name for node in graph.nodes if node.op == "state"}
-    readers = Counter(ref.name for node in graph.nodes for ref in refs(node.args))
+    """The core changes a state in place, so its old codes may be read only by an earlier copy."""
+    states = {node.name: node for node in graph.nodes if node.op == "state"}
+    for state in states.values():
+        initial = state.args["initial"]
+        fits = isinstance(initial, int) or initial.shape == tuple(state.args["shape"])
+        _require(fits, f"the state {state.name[:80]!r} starts with codes of another shape")
+    changed: set[str] = set()
+    read: set[str] = set()
     for node in graph.nodes:
+        names = [ref.name for ref in refs(node.args)]
         if node.op == "put":
             name = node.args["state"].name
             _require(name in states, f"a put changes {name[:80]!r}, which is no state")
-            _require(readers[name] == 1, f"the state {name[:80]!r} is read beside its put")
+            names.remove(name)
+            read |= {name} & changed
+            changed.add(name)
+        read.update(name for name in names if node.op != "concat" or name in changed)
+    for name in sorted(changed & read):
+        raise GraphError(f"the state {name[:80]!r} is read beside its put")
 
 
 def _check_interface(graph: Graph, kinds: Mapping[str, str]) -> None:

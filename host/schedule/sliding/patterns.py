@@ -51,7 +51,8 @@ class Patterns:
             return None
         # An ordinary layer's terms go tap by tap. A grouped one's go channel by channel.
         turned = self.made_by(flattened.args["x"], "permute") if groups == 1 else flattened
-        source, steps = turned.args["x"] if turned else None, []
+        source = turned.args["x"] if turned else None
+        steps: list[Node] = []
         while windows := self.made_by(source, "windows"):
             source = windows.args["x"]
             steps.insert(0, windows)

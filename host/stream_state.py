@@ -1,0 +1,46 @@
+"""Knowing whether the core's memory still holds the state that a model's calls have left there."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from matloom.support.errors import DeviceError
+
+from .schedule.constants import Constants
+from .transport.runner import Runner
+
+_Result = TypeVar("_Result")
+
+
+class StreamState:
+    """The state of one net. It lies among the weights, and an upload puts it back to its start."""
+
+    def __init__(self, runner: Runner, constants: Constants) -> None:
+        self._runner, self._constants = runner, constants
+        self._at_start = True
+        #: The upload whose state the calls have changed; None if a run may have been cut short.
+        self._upload: int | None = None
+
+    def step(self, run: Callable[[], _Result]) -> _Result:
+        """Do one run of the core. If that restarts, only the first run can be done again."""
+        was_at_start, upload = self._at_start, self._upload
+
+        def checked() -> _Result:
+            if not was_at_start and upload != self._runner.uploads:
+                raise DeviceError(
+                    "The model's state is lost: since its last call the core has restarted, "
+                    "failed, been interrupted or held another model. Call reset() to start again."
+                )
+            self._at_start, self._upload = False, None
+            return run()
+
+        result = self._runner.with_weights(self._constants, checked)
+        self._upload = self._runner.uploads
+        return result
+
+    def reset(self) -> None:
+        def write() -> None:
+            self._runner.port.write(0, self._constants.image(only_states=True))
+
+        self._upload = None
+        self._runner.with_weights(self._constants, write)
+        self._at_start = True

@@ -1,0 +1,166 @@
+"""Convolutions and pools that slide over the scratchpad, against the graph that defines them."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import matloom
+from matloom.bench.convolutional import ResidualBlock, keyword_spotter, settled
+from matloom.export.probes import decibels
+from matloom.spec import isa
+from matloom.spec.arch import PRESETS, Arch, vary
+from matloom.spec.evaluate import evaluate
+from matloom.support.errors import CapacityError
+
+SMALL = {"vector": False, "weight_bits": 8, "accumulator_bits": 32, "memory": "sram"}
+ODD = {"block_rows": 9, "scratchpad_bytes": 2048, "memory_bytes": 1 << 21}
+ODD_CORES = [
+    Arch(rows=3, cols=5, **ODD | SMALL),
+    Arch(rows=6, cols=4, lanes=2, winograd=True, memory="axi", **ODD),
+]
+CORES = [
+    *ODD_CORES,
+    Arch(rows=2, cols=7, **ODD),
+    *(PRESETS[name] for name in ("ulx3s-85f", "ulx3s-12f", "icebreaker")),
+    Arch(windows=False),
+]
+
+
+class Added(nn.Sequential):
+    def forward(self, x):
+        return torch.relu(x + super().forward(x))
+
+
+def random_network(seed):
+    """Return some layers of one or two axes, and an input that they take."""
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    count = int(rng.integers(1, 3))
+    conv, maximum, mean = (
+        getattr(nn, f"{kind}{count}d") for kind in ("Conv", "MaxPool", "AvgPool")
+    )
+
+    def sizes(low, high):
+        return tuple(rng.integers(low, high + 1, count).tolist())
+
+    def layer(channels):
+        kernel, stride = sizes(1, 4), sizes(1, 3)
+        half = tuple(int(rng.integers(k // 2 + 1)) for k in kernel)
+        groups = int(rng.choice([n for n in range(1, channels + 1) if channels % n == 0]))
+        match int(rng.integers(7)):
+            case 0 | 1:
+                return maximum(kernel, stride, half, ceil_mode=bool(rng.integers(2)))
+            case 2:
+                return mean(kernel, stride, half)
+            case 3:
+                return Added(conv(channels, channels, 3, padding=1, groups=groups))
+        outputs = groups * int(rng.integers(1, 1 + 16 // groups)) if groups <= 16 else groups
+        made = conv(channels, outputs, kernel, stride, sizes(0, 3), sizes(1, 2), groups)
+        return nn.Sequential(made, *[nn.ReLU()] * int(rng.integers(2)))
+
+    x = torch.randn(6, int(rng.choice([1, 3, 4, 6, 12, 20])), *sizes(5, 40 // count))
+    model, y = nn.Sequential(), x
+    while len(model) < 3:
+        candidate = layer(y.shape[1])
+        try:
+            y = candidate(y)
+        except RuntimeError:  # The window is larger than what is left of the input.
+            continue
+        model.append(candidate)
+    return model.eval(), x
+
+
+def assert_exact(bundle, x, target, core):
+    expected, saturations = evaluate(bundle.graph, {"input": x.numpy()})
+    with matloom.connect(target, core) as device:
+        net = device.load(bundle)
+        np.testing.assert_array_equal(net(x.numpy()), expected)
+    assert net.stats.saturations == saturations
+    return net
+
+
+@pytest.mark.filterwarnings("ignore::matloom.SaturationWarning")
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 60))]
+)
+def test_random_networks_equal_the_graph(seed):
+    model, x = random_network(seed)
+    bundle = matloom.export_model(model, x)
+    assert decibels(evaluate(bundle.graph, {"input": x.numpy()})[0], model(x).detach()) > 33
+    loud = 4 * x[:2]  # Some results saturate, and each must be counted once.
+    for core in CORES:
+        assert_exact(bundle, loud, "emu", core)
+    for core in ODD_CORES:
+        assert_exact(bundle, loud, "verilator", core)
+
+
+def lenet(last):
+    features = [nn.Conv2d(1, 4, 5), nn.ReLU(), nn.MaxPool2d(2)]
+    features += [nn.Conv2d(4, 8, 5), nn.MaxPool2d(2), nn.ReLU()]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(128, 10), *last)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(24, 26), nn.ReLU(), nn.Linear(26, 10), nn.Softmax(1))
+
+
+def residual():
+    blocks = ResidualBlock(4, 4), nn.AvgPool2d(2), ResidualBlock(4, 8, 2)
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+
+
+CLASSIFIERS = {
+    "LeNet": (lambda: lenet([]), (1, 28, 28), []),
+    "LeNet with log_softmax": (lambda: lenet([nn.LogSoftmax(1)]), (1, 28, 28), ["softmax"]),
+    "MLP": (mlp, (24,), ["softmax"]),
+    "residual": (residual, (4, 8, 8), []),
+    "DS-CNN": (keyword_spotter, (1, 49, 10), []),
+}
+
+
+@pytest.mark.parametrize("target", ["emu", pytest.param("verilator", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_the_small_boards_run_ordinary_classifiers(name, target):
+    make, shape, on_host = CLASSIFIERS[name]
+    torch.manual_seed(0)
+    x = torch.randn(17, *shape)
+    model = settled(make(), x)
+    bundle = matloom.export_model(model, x[1:])
+    for board in ["icebreaker"] + ["tang-nano-9k"] * (name != "DS-CNN"):
+        net = assert_exact(bundle, x[:1], target, board)
+        print(name, board, net.stats.cycles, "cycles")
+        assert net.stats.host_ops[:1] == on_host
+    with matloom.connect("emu", "ulx3s-12f") as device:
+        net = device.load(bundle)
+        assert matloom.compare(model, net, x[:4]).passed
+    assert net.stats.host_ops == []
+
+
+def test_the_host_never_takes_over_a_layer():
+    bundle = matloom.export_model(nn.Sequential(*mlp(), nn.Linear(10, 2)), torch.randn(8, 24))
+    with matloom.connect("emu", "icebreaker") as device, pytest.raises(CapacityError, match="soft"):
+        device.load(bundle)
+
+
+def test_a_block_reads_its_input_once_and_stores_only_its_result():
+    class ChannelsLast(Added):
+        def forward(self, input):
+            return super().forward(input.permute(0, 3, 1, 2))
+
+    model = ChannelsLast(nn.Conv2d(16, 16, 3, padding=1, groups=16))
+    x = torch.randn(1, 12, 12, 16)
+    net = assert_exact(matloom.export_model(model, x), x, "emu", "ulx3s-85f")
+    stores = [i for i in net.plan.instructions if isinstance(i, isa.Store)]
+    assert sum(i.rows * i.cols for i in stores) == x.numel()
+    # Once for the convolution, and once for the addition.
+    inputs = [s.instruction for s in net.plan.programs[0].steps if s.buffer and s.buffer.readers]
+    assert sum(i.rows * i.cols for i in inputs if isinstance(i, isa.Load)) == 2 * x.numel()
+    assert net.stats.macs == 9 * x.numel()
+
+
+def test_an_earlier_small_core_still_refuses_a_pool():
+    x = torch.randn(4, 1, 28, 28)
+    earlier = vary(PRESETS["icebreaker"], windows=False)
+    with matloom.connect("emu", earlier) as device, pytest.raises(CapacityError, match="maximum"):
+        device.load(matloom.export_model(lenet([]), x))
