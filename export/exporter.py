@@ -19,6 +19,7 @@ from matloom.spec.graph import FALLBACK, Graph, Layer, named_outputs
 from matloom.support.errors import MatloomError
 
 from . import streaming
+from .capture.foreign import Foreign, opened
 from .capture.program import Capture, quiet, runnable
 from .capture.standin import private_copy
 from .capture.substitutes import plain_torch
@@ -65,7 +66,8 @@ def export_model(
     """Turn a trained model into a bundle that any core can run. The model is left as it was.
 
     Args:
-        model: An `nn.Module` or an `ExportedProgram`. It is captured in eval mode.
+        model: An `nn.Module`, which is captured in eval mode; an `ExportedProgram`; or the path of
+            an ONNX file.
         calibration: Typical inputs, from which the range of each tensor is taken: one batch, or a
             list or `DataLoader` of batches. A batch is a tensor, a tuple of positional arguments
             or a mapping of keyword arguments. An encoder-decoder model of transformers needs only
@@ -82,6 +84,10 @@ def export_model(
         raise MatloomError(
             f"weight_bits must be 4 or 8, not {weight_bits!r}. For 16 bits, use wide_weights."
         )
+    model = opened(model)
+    if isinstance(model, Foreign):
+        model, calibration = model.prepared(calibration, outputs)
+        outputs = None
     progress = sys.stderr  # before `quiet` hides it
     with plain_torch(), quiet():
         # A program holds no Python that a copy could get wrong, so its copy can be the reference.

@@ -13,6 +13,7 @@ import torch
 from matloom.reference.original import Original, picked
 from matloom.support.errors import MatloomError
 
+from .capture.foreign import Foreign
 from .capture.program import Capture, trace
 from .capture.quantized import rounds_activations
 from .capture.replay import Replay
@@ -287,6 +288,8 @@ def _worst(found: Sequence[Array], wanted: Sequence[Array]) -> float:
 
 def _rounds(model: torch.nn.Module) -> bool:
     """Tell a model that computes less exactly than its float32 copy."""
+    if isinstance(model, Foreign):
+        return model.rounds
     halves = (torch.float16, torch.bfloat16)
     return rounds_activations(model) or any(p.dtype in halves for p in model.parameters())
 

@@ -16,8 +16,8 @@ CHUNK_VALUES = 1 << 21
 class Chunks:
     """The inputs of one call, cut along their batch axes. Iterating gives (start, inputs).
 
-    Only the last chunk has fewer than `least` samples. For a model that keeps state and takes one
-    sample, each is a chunk: a step.
+    Only the last chunk has fewer than `least` samples. For a model that takes one sample at a
+    time, as one with state does, each is a chunk: a step.
     """
 
     def __init__(self, graph: Graph, arrays: Arrays, least: int = 1) -> None:
@@ -62,8 +62,8 @@ class Chunks:
 
 
 def takes_steps(graph: Graph, arrays: Arrays) -> bool:
-    """Tell inputs that hold several calls of a model with state, along their first axis."""
-    if not graph.keeps_state or any(spec.shape[:1] != (1,) for spec in graph.inputs):
+    """Tell inputs that hold, along their first axis, several calls of a model for one sample."""
+    if any(spec.shape[:1] != (1,) for spec in graph.inputs):
         return False
     counts = {array.shape[:1] for array in arrays.values()}
     return len(counts) == 1 and counts.pop() > (1,)

@@ -1,6 +1,7 @@
 """Writing a run's results chunk by chunk, so that they never have to fit in memory."""
 
 import math
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
@@ -22,6 +24,7 @@ class Results:
         self._header_bytes: dict[str, int] = {}
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._axes: dict[str, int] = {}
 
     def write(self, name: str, part: NDArray[Any], axis: int | None, start: int) -> None:
         """Store the samples from `start` on. With no `axis`, `part` is the whole output."""
@@ -39,21 +42,31 @@ class Results:
         shape = tuple(self._samples if n == axis else size for n, size in enumerate(part.shape))
         header = {"descr": npy.dtype_to_descr(part.dtype), "fortran_order": False, "shape": shape}
         self.paths[name], self.shapes[name] = self._folder / f"{len(self.paths)}.npy", shape
+        self._axes[name] = axis or 0
         with self.paths[name].open("wb") as file:
             npy.write_array_header_1_0(file, header)
             self._header_bytes[name] = file.tell()
 
+    def by_sample(self, name: str) -> NDArray[Any]:
+        """Return an output, mapped, with its samples along the first axis."""
+        return np.moveaxis(np.atleast_1d(np.load(self.paths[name], "r")), self._axes[name], 0)
+
+    def save(self, path: Path) -> None:
+        """Write a .npz of all the outputs, or a .npy of the only one."""
+        with replacing(path) as draft:
+            if path.suffix.lower() == ".npz":
+                with zipfile.ZipFile(draft, "w") as archive:
+                    for name, member in self.paths.items():
+                        archive.write(member, f"{name}.npy")
+            else:
+                (only,) = self.paths.values()
+                shutil.move(only, draft)
+
 
 @contextmanager
-def writing_results(path: Path, samples: int) -> Iterator[Results]:
-    """Yield `Results` that become `path`, a .npz of them all or a .npy of one, on success."""
-    with replacing(path) as draft, TemporaryDirectory(prefix=".", dir=draft.parent) as folder:
-        results = Results(Path(folder), samples)
-        yield results
-        if path.suffix.lower() == ".npz":
-            with zipfile.ZipFile(draft, "w") as archive:
-                for name, member in results.paths.items():
-                    archive.write(member, f"{name}.npy")
-        else:
-            (only,) = results.paths.values()
-            only.replace(draft)
+def gathering(destination: Path | None, samples: int) -> Iterator[Results]:
+    """Yield `Results` in a temporary folder, on the same disk as the file that they are for."""
+    folders = destination.absolute().parents if destination else []
+    nearest = next((folder for folder in folders if folder.exists()), None)
+    with TemporaryDirectory(prefix=".", dir=nearest) as folder:
+        yield Results(Path(folder), samples)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .boards.board import Board as Board
+    from .comparison import compare as compare
     from .export.exporter import export_model as export_model
     from .export.images.writer import write_images as write_images
     from .generation import generate as generate
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from .host.driver import Net as Net
     from .host.driver import Stats as Stats
     from .host.verify.compare import Comparison as Comparison
-    from .host.verify.compare import compare as compare
     from .spec.arch import Arch as Arch
     from .spec.bundle import Bundle as Bundle
     from .spec.bundle import load as load
@@ -40,7 +40,7 @@ _HOMES = {
     "Net": ".host.driver",
     "SaturationWarning": ".support.errors",
     "Stats": ".host.driver",
-    "compare": ".host.verify.compare",
+    "compare": ".comparison",
     "connect": ".targets",
     "export_model": ".export.exporter",
     "generate": ".generation",

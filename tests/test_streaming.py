@@ -1,6 +1,7 @@
 """Models that keep state in their buffers, from export to the core."""
 
 import copy
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,9 +10,12 @@ from torch import nn
 
 import matloom
 from matloom.export.probes import decibels
+from matloom.host.standalone import build_standalone
 from matloom.spec.evaluate import evaluate
 from matloom.spec.port import Restarted
 from matloom.support.errors import DeviceError, MatloomError
+from tests.host.test_standalone import HERE, STRICT, THROUGH_THE_SOC, write_sources
+from tests.hw import axi_soc
 
 
 class Gru(nn.Module):
@@ -178,3 +182,29 @@ def test_a_state_outside_the_buffers_is_refused_by_name():
 
     with pytest.raises(MatloomError, match=r"calls.*register_buffer"):
         exported(Counting)
+
+
+def test_the_rows_of_a_file_are_steps(gru, cli, tmp_path):
+    steps = torch.randn(30, 1, 12)
+    np.save(data := tmp_path / "x.npy", steps[:, 0])
+    torch.save(gru[0].state_dict(), weights := tmp_path / "weights.pt")
+    model, bundle = ["tests.test_streaming:Gru", "--weights", weights], tmp_path / "m.loom"
+    assert cli("export", *model, "--calibrate", data, "--batch-size", 1, "-o", bundle).status == 0
+    assert cli("run", bundle, data, "-o", tmp_path / "y.npy").status == 0
+    assert decibels(np.load(tmp_path / "y.npy"), answers(gru[0], steps)) > 35
+    assert cli("verify", *model, bundle, data).status == 0
+
+
+def test_the_c_driver_keeps_resets_and_guards_the_state(gru, tmp_path):
+    image = build_standalone(gru[1], axi_soc.ARCH, {"x": (1, 12)})
+    write_sources(image, tmp_path)
+    (tmp_path / "soc.h").write_text(THROUGH_THE_SOC)
+    sources = ["-include", "soc.h", "matloom.c", HERE / "c_state_main.c", axi_soc.library()]
+    subprocess.run([*STRICT, *sources, "-lm", "-o", "main"], cwd=tmp_path, check=True)
+    done = subprocess.run(tmp_path / "main", input=image.memory, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    with matloom.connect("emu") as device:
+        net = device.load(gru[1])
+        wanted = [net(np.full((1, 12), x, np.float32)).tobytes() for x in (1, -1, 1)]
+    assert wanted[0] != wanted[2]
+    assert done.stdout == b"".join(wanted + wanted[:1] * 3)

@@ -196,7 +196,7 @@ def _attempts(model: Any, flat: Flat, first: Batch, varying: Axes) -> Iterator[t
             for axis, size in enumerate(x.shape)
             if not isinstance(size, int)
         }
-    elif any(isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) for module in flat.modules()):
+    elif any(map(_convolves, flat.modules())):
         # Each strided layer nests the formula for an image's size, and tracing takes many minutes.
         images = [name for name, x in first.items() if x.dim() >= 4 and x.is_floating_point()]
         every -= {(name, axis) for name, axis in every if name in images and axis > 1} - varying
@@ -211,6 +211,12 @@ def _attempts(model: Any, flat: Flat, first: Batch, varying: Axes) -> Iterator[t
         if (key := ([x.shape for x in attempt[0].values()], attempt[1])) not in seen:
             seen.append(key)
             yield attempt
+
+
+def _convolves(module: torch.nn.Module) -> bool:
+    """A step of a translated model says so itself."""
+    is_layer = isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d)
+    return is_layer or getattr(module, "convolves", None) is True
 
 
 def _widened(flat: Flat, batch: Batch) -> Batch:

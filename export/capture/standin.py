@@ -14,6 +14,7 @@ from matloom.support.errors import MatloomError
 
 from ..real.values import transform
 from .batches import Calibration
+from .foreign import Foreign
 from .outputs import structure, without
 from .quantized import dequantized
 from .replay import ORIGIN, Replay
@@ -71,6 +72,8 @@ def private_copy(model: Any) -> nn.Module:
     """Return a copy on the CPU, in eval mode, without wrappers or torch.ao's layers."""
     if isinstance(model, torch.export.ExportedProgram):
         return Replay(model).cpu()
+    if isinstance(model, Foreign):
+        return model.translated()
     if not isinstance(model, nn.Module):
         remedy = (
             "Make an instance of it."
@@ -78,8 +81,8 @@ def private_copy(model: Any) -> nn.Module:
             else ("Load a checkpoint's weights into the model, and give that.")
         )
         raise MatloomError(
-            f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}. "
-            + remedy
+            f"The model must be an nn.Module, an ExportedProgram or the path of an .onnx file, not "
+            f"{type(model).__name__}. {remedy}"
         )
     model = _unwrapped(model)
     # Tensors that a past call left on a module may be inside an autograd graph.

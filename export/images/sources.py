@@ -64,7 +64,9 @@ def open_source(source: Any, weights: PathLike | None, trust: bool) -> TensorSou
         text = os.fspath(source)
         suffix = Path(text).suffix.lower()
         is_code = suffix in (".pt2", ".py") or re.fullmatch(r"hf:.*|.{2,}:[\w.]+", text)
-        if is_code and (suffix in (".pt2", ".py") or not os.path.exists(text)):
+        if suffix == ".onnx" and weights is None:
+            source = _from_onnx(Path(text))
+        elif is_code and (suffix in (".pt2", ".py") or not os.path.exists(text)):
             from ..readers.models import load_model
 
             source, weights = load_model(text, weights, trust=trust).model, None
@@ -88,6 +90,13 @@ def open_source(source: Any, weights: PathLike | None, trust: bool) -> TensorSou
     tensors = effective_weights(_with_real_values(plain_keys(state)))
     reason = f"Only the model's code can compute that. {GIVE_THE_MODEL}"
     return TensorSource(tensors, doubts={key: reason for key in tensors if _NEEDS_CODE.search(key)})
+
+
+def _from_onnx(path: Path) -> dict[str, Any]:
+    from ..onnx.model import read_onnx
+    from ..onnx.weights import layer_weights
+
+    return layer_weights(read_onnx(path).contents.program)
 
 
 def modules_by_prefix(model: Any) -> Iterator[tuple[str, Any]]:

@@ -19,6 +19,7 @@ from matloom.spec.graph import FALLBACK
 from matloom.spec.prepare import is_pure
 
 from ..capture.program import Capture
+from ..capture.rounding import NAMESPACE
 from ..capture.standin import ModuleCall, module_calls
 from ..real import host, views
 from ..real.values import NeedsFixedSize, Unsupported, Value, attribute, plain, transform, values_in
@@ -68,7 +69,8 @@ def functional_form(target: Any) -> Any:
 
 
 def lowering_of(target: Any) -> Callable[..., Any] | None:
-    if getattr(target, "namespace", None) != "aten" or not hasattr(target, "overloadpacket"):
+    is_known = getattr(target, "namespace", None) in ("aten", NAMESPACE)
+    if not is_known or not hasattr(target, "overloadpacket"):
         return None
     if found := LOWERINGS.get(target.overloadpacket.__name__):
         return found

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from matloom.support.errors import MatloomError
 
 from .numbers import is_label, is_number
+from .sheets import open_table
 
 MAX_LINE_CHARACTERS = 1 << 24
 #: The separator, the title and the header are looked for in this many rows.
@@ -103,7 +104,7 @@ def are_distinct(names: Sequence[str]) -> bool:
 
 def _lines(path: Path) -> Iterator[str]:
     # Only titles and names can be other than ASCII, so a legacy encoding costs no number.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with open_table(path, errors="replace") as file:
         while line := file.readline(MAX_LINE_CHARACTERS + 1):
             if "\0" in line:
                 raise MatloomError(f"{path} is UTF-16 or not text. Save it as CSV in UTF-8.")

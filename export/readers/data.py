@@ -1,14 +1,15 @@
 """`DATA` and `INPUT`: samples from a file of any kind. Only a .pt file needs torch."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from matloom.spec.nesting import flatten, refill
+from matloom.spec.nesting import flatten, identifier, refill
 from matloom.support.errors import MatloomError
 
-from . import arrays, csv_numbers, pickles, sound, text_files
+from . import arrays, csv_numbers, pickles, pictures, sheets, sound, text_files
 from .arrays import Array
 from .limits import MAX_DEPTH, PathLike, check_count, check_file, listing
 from .text import Tokenizer
@@ -20,8 +21,9 @@ Data = Array | tuple[Any, ...] | dict[str, Array]
 #: The key of `Bundle.metadata` that holds the calibration table's column names, as a JSON list.
 COLUMNS_KEY = "columns"
 
-_TABLES = (".csv", ".tsv")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+TABLES = (".csv", ".tsv", *sheets.SUFFIXES)
+_ARRAYS = (".npy", ".npz", ".safetensors", *pickles.SUFFIXES)
+_SPREADSHEETS = (".xls", ".ods", ".numbers")
 
 
 def read_data(
@@ -35,12 +37,20 @@ def read_data(
     """Read a file by its suffix. Arrays of .npy and .safetensors files are mapped, read-only.
 
     `columns` are the names that a bundle has for the columns of a table, which may be none.
-    The model's `metadata` says how it hears sound.
+    The model's `metadata` says how it hears sound, and how it takes pictures.
     """
     path = Path(path)
     suffix = path.suffix.lower()
+    # A folder of recordings may hold their cover, and a model that hears takes no pictures.
+    if pictures.is_pictures(path) and sound.EXTRACTOR_KEY not in (metadata or {}):
+        return pictures.read_pictures(path, metadata or {})
     if sound.is_sound(path):
         return sound.read_features(path, metadata or {})
+    if path.is_dir():
+        raise MatloomError(
+            f"{path} is a folder with no picture or sound directly in it. Give the path of a file, "
+            "or of a folder of JPEG, PNG, WAV or FLAC files."
+        )
     if suffix == ".npy":
         return arrays.read_npy(path)
     if suffix == ".npz":
@@ -53,10 +63,10 @@ def read_data(
     if suffix in pickles.SUFFIXES:
         return _from_saved(pickles.read_pickle(path, trust), path)
     if suffix in _SPREADSHEETS:
-        raise MatloomError(f"{path} is a workbook. Save its sheet as CSV.")
+        raise MatloomError(f"{path} is a workbook of another kind. Save it as .xlsx or CSV.")
     if tokenizer and tokenizer.reads_text and _is_text(path):
         return tokenizer.encode(text_files.read_texts(path, tokenizer), str(path))
-    if suffix in _TABLES:
+    if suffix in TABLES:
         return csv_numbers.read_table(path, columns)
     check_file(path)
     if suffix in (".txt", ".dat"):
@@ -65,8 +75,8 @@ def read_data(
         except MatloomError as error:
             raise MatloomError(f"{error} (Text needs a model with a tokenizer.)") from error
     raise MatloomError(
-        f"{path} is not .npy, .npz, .pt, .safetensors or .csv, and the model has no tokenizer "
-        "for text. Save the data as one of those."
+        f"{path} is not .npy, .npz, .pt, .safetensors, a table, a picture or sound, and the model "
+        "has no tokenizer for text. Save the data as one of those."
     )
 
 
@@ -76,7 +86,7 @@ def input_metadata(calibration: PathLike, tokenizer: Tokenizer | None) -> dict[s
     path = Path(calibration)
     if tokenizer and _is_text(path):
         return metadata
-    if path.suffix.lower() in _TABLES and (names := csv_numbers.column_names(path)):
+    if path.suffix.lower() in TABLES and (names := csv_numbers.column_names(path)):
         metadata[COLUMNS_KEY] = json.dumps(names)
     return metadata
 
@@ -91,6 +101,18 @@ def read_input(path: PathLike, metadata: Mapping[str, str], *, trust: bool = Fal
     return read_data(path, tokenizer, columns=columns, trust=trust, metadata=metadata)
 
 
+def sample_names(path: PathLike, metadata: Mapping[str, str], count: int) -> list[str]:
+    """Return what the user knows each sample as: its file, its text, or else its number from 1."""
+    path, tokenizer = Path(path), Tokenizer.from_metadata(metadata)
+    files = sound.sound_files(path) if sound.EXTRACTOR_KEY in metadata else []
+    names = [file.name for file in files or pictures.picture_files(path)]
+    if not names and tokenizer and tokenizer.reads_text and path.suffix.lower() not in _ARRAYS:
+        with warnings.catch_warnings(action="ignore"):  # Reading the inputs has given them.
+            texts = text_files.read_texts(path, tokenizer) if _is_text(path) else {}
+        names = [text if isinstance(text, str) else " | ".join(text) for text in texts.values()]
+    return names if len(names) == count else [str(number + 1) for number in range(count)]
+
+
 def as_arguments(
     data: Data, names: Sequence[str], required: Sequence[str] | None = None
 ) -> tuple[tuple[Any, ...], dict[str, Array]]:
@@ -103,6 +125,8 @@ def as_arguments(
         return data[: len(names) or None], {}
     if not isinstance(data, dict):
         return (data,), {}
+    # An ONNX file's input "x:0" is the argument x_0.
+    data = {identifier(key) if _is_respelled(key, names) else key: x for key, x in data.items()}
     owners = {key: key if key in names else key.partition(".")[0] for key in data}
     taken = {key: array for key, array in data.items() if owners[key] in names}
     if len(data) == 1 and not taken:
@@ -117,9 +141,13 @@ def as_arguments(
     return (), taken if names else data
 
 
+def _is_respelled(key: str, names: Sequence[str]) -> bool:
+    return key not in names and identifier(key) in names
+
+
 def _is_text(path: Path) -> bool:
     """Tell whether a file is for a tokenizer. A table may hold token ids instead."""
-    return path.suffix.lower() not in _TABLES or text_files.has_words(path)
+    return path.suffix.lower() not in TABLES or text_files.has_words(path)
 
 
 def _from_saved(content: Any, path: Path) -> Data:

@@ -16,7 +16,9 @@ from .chat import ChatTemplate
 from .checkpoints import load_weights
 from .generation_config import generation_metadata
 from .hub_weights import check_weights
+from .labels import config_metadata
 from .limits import PathLike, reading
+from .picture_processors import recipe_of
 from .sentence_models import SentenceModel
 from .sound import EXTRACTOR_KEY, SOUND_INPUTS
 from .text import Tokenizer
@@ -66,6 +68,9 @@ def load_pretrained(
             tokenizer = _tokenizer(own, model)
             metadata = _chat(own) if tokenizer and model.can_generate() else {}
             metadata |= _sound(transformers, name, model, trust)
+            metadata |= config_metadata(model.config.to_dict(), type(model).__name__)
+            if model.main_input_name == "pixel_values":
+                metadata |= picture_metadata(name, trust)
         # A cache of keys and values is not a tensor, and a single forward pass has no use for one.
         model.config.use_cache = False
         if weights is None or report["mismatched_keys"]:
@@ -150,6 +155,21 @@ def _sound(transformers: Any, name: str, model: Any, trust: bool) -> dict[str, s
     except (OSError, ValueError):
         return {}  # The model still takes arrays, and giving it sound is an error that says so.
     return {EXTRACTOR_KEY: extractor.to_json_string()}
+
+
+def picture_metadata(name: str, trust: bool) -> dict[str, str]:
+    """Return the model's preprocessing of pictures, if a bundle can hold it."""
+    import transformers
+
+    with _quietly(transformers, name):
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                name, trust_remote_code=trust, backend="pil"
+            )
+        except (OSError, ValueError, ImportError):
+            return {}  # The model still takes arrays, and giving it pictures is an error.
+        recipe = recipe_of(processor)
+    return recipe.to_metadata() if recipe else {}
 
 
 def _file(transformers: Any, name: str, file: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""`MODEL`: a .pt2 file, `file.py:name`, `package.module:name` or `hf:NAME`."""
+"""`MODEL`: a .pt2 or .onnx file, `file.py:name`, `package.module:name` or `hf:NAME`."""
 
 import functools
 import importlib
@@ -23,13 +23,15 @@ from matloom.support.errors import MatloomError
 from . import pickles
 from .checkpoints import load_weights
 from .hub import load_pretrained
+from .labels import labels_metadata
 from .limits import PathLike, check_file, listing, summary
+from .onnx_folder import read_beside
 from .programs import read_program
 from .text import Tokenizer
 
 Model: TypeAlias = nn.Module | ExportedProgram
 
-_FORMS = "a .pt2 file, file.py:name, package.module:name or hf:NAME"
+_FORMS = "a .pt2 or .onnx file, file.py:name, package.module:name or hf:NAME"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def load_model(spec: str, weights: PathLike | None = None, *, trust: bool = Fals
         return LoadedModel(*load_pretrained(spec.removeprefix("hf:"), weights, trust))
     model: Model
     suffix = Path(spec).suffix.lower()
+    if suffix == ".onnx":
+        return _from_onnx(Path(spec), weights)
     if suffix == ".pt2":
         model = read_program(Path(spec), trust)
     elif suffix in (*pickles.SUFFIXES, ".safetensors"):
@@ -58,6 +62,16 @@ def load_model(spec: str, weights: PathLike | None = None, *, trust: bool = Fals
             model if isinstance(model, nn.Module) else model.module(), weights, trust=trust
         )
     return LoadedModel(model.eval() if isinstance(model, nn.Module) else model)
+
+
+def _from_onnx(path: Path, weights: PathLike | None) -> LoadedModel:
+    from ..onnx.model import read_onnx
+
+    if weights is not None:
+        raise MatloomError("An ONNX file holds its own weights. Drop --weights.")
+    model = read_onnx(path)
+    tokenizer, metadata = read_beside(path, [x.argument for x in model.contents.interface.inputs])
+    return LoadedModel(model, tokenizer, metadata | labels_metadata(model.contents.labels))
 
 
 def _from_pickle(path: Path, trust: bool) -> nn.Module:

@@ -33,7 +33,11 @@ _BLOCK_FRAMES = 1 << 18
 
 def is_sound(path: Path) -> bool:
     """Tell a sound file, or a folder that has some."""
-    return any(map(_is_sound_file, path.iterdir())) if path.is_dir() else _is_sound_file(path)
+    return bool(sound_files(path))
+
+
+def sound_files(path: Path) -> list[Path]:
+    return sorted(filter(_is_sound_file, path.iterdir() if path.is_dir() else [path]))
 
 
 def _is_sound_file(path: Path) -> bool:
@@ -42,9 +46,8 @@ def _is_sound_file(path: Path) -> bool:
 
 def read_features(path: Path, metadata: Mapping[str, str]) -> dict[str, Array]:
     """Return the model's inputs, with a sample for each window of each file, in sorted order."""
-    extractor, files = _extractor(path, metadata), [path]
+    extractor, files = _extractor(path, metadata), sound_files(path)
     if path.is_dir():
-        files = sorted(filter(_is_sound_file, path.iterdir()))
         if others := sorted(each.name for each in path.iterdir() if each not in files):
             warnings.warn(f"{path}: skipped {listing(others)}, which is not sound.", stacklevel=2)
     _check_duration(path, files)

@@ -11,6 +11,7 @@ from typing import Any
 
 from matloom.support.errors import MatloomError
 
+from . import sheets
 from .limits import MAX_JSON_BYTES, MAX_TEXT_BYTES, check_file, listing, reading
 from .numbers import is_number
 from .text import Sample, Tokenizer
@@ -43,7 +44,7 @@ def read_texts(path: Path, tokenizer: Tokenizer) -> dict[str, Sample]:
         elif suffix in (".jsonl", ".ndjson"):
             lines = _filled_lines(path)
             rows = _from_records(path, {at: _json(path, x, at) for at, x in lines.items()})
-        elif suffix == ".csv":
+        elif suffix in (".csv", *sheets.SUFFIXES):
             rows = _under_header(path, _csv_rows(path))
         elif suffix == ".tsv":
             rows = _under_header(path, _tsv_rows(path))
@@ -64,7 +65,7 @@ def has_words(path: Path) -> bool:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with sheets.open_table(path, errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise MatloomError(

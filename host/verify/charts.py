@@ -52,11 +52,13 @@ def _svg(width: int, height: int, label: str, parts: Iterable[str]) -> str:
     return f"{opening}{''.join(parts)}</svg>"
 
 
-def scatter(xs: NDArray[Any], ys: NDArray[Any], title: str, ideal_slope: int) -> str:
-    """Plot `ys` against PyTorch's values `xs`, with the line on which exact results would lie."""
+def scatter(
+    xs: NDArray[Any], ys: NDArray[Any], title: str, reference: str, ideal_slope: int
+) -> str:
+    """Plot `ys` against the reference's `xs`, with the line on which exact results would lie."""
     x = Axis.around(xs, 64, 470)
     y = Axis.around(np.concatenate([ys, xs * ideal_slope]), 260, 24)
-    parts = [_text(64, 14, title, "start"), _text(267, 296, "PyTorch")]
+    parts = [_text(64, 14, title, "start"), _text(267, 296, reference)]
     for tick in x.ticks():
         parts += f'<path class="grid" d="M{x(tick)} 24V260"/>', _text(x(tick), 277, f"{tick:g}")
     for tick in y.ticks():
@@ -65,7 +67,7 @@ def scatter(xs: NDArray[Any], ys: NDArray[Any], title: str, ideal_slope: int) ->
     dots = "".join(f"M{x(a)} {y(b)}h0" for a, b in zip(xs.tolist(), ys.tolist(), strict=True))
     ends = [f"{x(value)} {y(value * ideal_slope)}" for value in (xs.min(), xs.max())]
     parts += f'<path class="dots" d="{dots}"/>', f'<path class="ideal" d="M{"L".join(ends)}"/>'
-    return _svg(480, 300, f"{title} against PyTorch", parts)
+    return _svg(480, 300, f"{title} against {reference}", parts)
 
 
 def busy_shares(spans: Sequence[tuple[float, float]], cycles: float, bins: int) -> NDArray[Any]:

@@ -47,7 +47,8 @@ def compare(
     `inputs` is one batch, or a list or `DataLoader` of batches, as for `export_model`. The model
     runs in eval mode and is left as it was. `tolerance` is the lowest acceptable signal-to-error
     ratio in decibels. `progress` is called with a batch's samples done so far, and their total.
-    A net that keeps state is reset first, and the batches are then its steps.
+    A net that keeps state is reset first, and the batches are then its steps. `model` may be the
+    path of an ONNX file, which ONNX Runtime runs.
     """
     import torch
 
@@ -107,7 +108,7 @@ def _batches(inputs: Any, graph: Graph) -> Iterator[tuple[Any, ...]]:
 
 
 def _steps(batches: Iterator[tuple[Any, ...]], graph: Graph) -> Iterator[tuple[Any, ...]]:
-    """Cut the arrays of a file into the steps of a model that keeps state."""
+    """Cut the arrays of a file into the steps of a model that takes one sample at a time."""
     for args in batches:
         arrays = args[0] if args and isinstance(args[0], dict) else {}
         if all(isinstance(x, np.ndarray) for x in arrays.values()) and takes_steps(graph, arrays):

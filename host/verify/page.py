@@ -79,19 +79,22 @@ def _outputs(comparison: Comparison) -> str:
         for output in comparison.outputs
     )
     body = _table(("output", "", *Deviation.HEADER, "same top class"), rows)
+    reference = comparison.reference
     plotted = [output for output in comparison.outputs if len(output.pairs)]
     for output in sorted(plotted, key=lambda output: output.ser)[:_MOST_PLOTS]:
         theirs, ours = output.pairs.T
         plots = (
-            charts.scatter(theirs, ours, "Ours", ideal_slope=1),
-            charts.scatter(theirs, ours - theirs, "Ours minus PyTorch", ideal_slope=0),
+            charts.scatter(theirs, ours, "Ours", reference, ideal_slope=1),
+            charts.scatter(
+                theirs, ours - theirs, f"Ours minus {reference}", reference, ideal_slope=0
+            ),
         )
         body += f'<h3>{escape(output.name)}</h3><div class="plots">{"".join(plots)}</div>\n'
     note = (
         "What the target returned. A bar is the signal-to-error ratio, and its mark the tolerance. "
         "The plots show a sample of the values, with the worst among them."
     )
-    return _section("Ours against PyTorch", note, body)
+    return _section(f"Ours against {reference}", note, body)
 
 
 def _layers(comparison: Comparison) -> str:

@@ -111,6 +111,8 @@ class Reference:
     def _run(self, form: CallForm, tensors: Tensors) -> list[NDArray[Any]]:
         try:
             result = self._original(form, tensors)
+        except MatloomError:
+            raise
         except Exception as error:  # the model's own code
             raise MatloomError(
                 f"The PyTorch model failed on this input: {type(error).__name__}: {error}\n"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from matloom.support.text_table import TextTable
 
+PYTORCH = "PyTorch"
 #: The signal-to-error ratio, in decibels, below which a result counts as wrong.
 TOLERANCE = 24.0
 #: Below this, the error is about as large as the signal.
@@ -71,7 +72,10 @@ class Departure:
     cause: Literal["rounding", "saturation"]
 
     def __str__(self) -> str:
-        where = f"The first layer to depart from PyTorch is {self.layer!r}, at {self.ser:.1f} dB"
+        return self.text(PYTORCH)
+
+    def text(self, source: str) -> str:
+        where = f"The first layer to depart from {source} is {self.layer!r}, at {self.ser:.1f} dB"
         if self.cause == "rounding" and self.ser < _UNRELATED:
             return (
                 f"{where}. Rounding seldom loses so much: check that the bundle came from this "
@@ -95,6 +99,8 @@ class Comparison:
     padding: int = 0
     #: Says how the model's answer depends on its earlier calls. None if it does not.
     hidden_state: str | None = None
+    #: What ran the model: "PyTorch" or "ONNX Runtime".
+    reference: str = PYTORCH
 
     @property
     def ser(self) -> float:
@@ -107,7 +113,7 @@ class Comparison:
 
     def findings(self) -> list[str]:
         """Return the verdict, then whatever explains it."""
-        level = "equals PyTorch's" if self.ser == math.inf else f"is at {self.ser:.1f} dB"
+        level = f"equals {self.reference}'s" if self.ser == math.inf else f"is at {self.ser:.1f} dB"
         lines = [
             f"{'PASS' if self.passed else 'FAIL'}: the {'worst ' * (len(self.outputs) > 1)}output "
             f"{level}; the tolerance is {self.tolerance:g} dB."
@@ -120,11 +126,13 @@ class Comparison:
         if self.hidden_state:
             lines.append(self.hidden_state)
         if self.departure:
-            lines.append(str(self.departure))
+            lines.append(self.departure.text(self.reference))
         if self.clipped_inputs:
             lines.append(f"{self.clipped_inputs:,} input values were clipped to their range.")
         if skipped := sum(output.skipped for output in self.outputs):
-            lines.append(f"{skipped:,} values are left out: PyTorch gives NaN or infinity there.")
+            lines.append(
+                f"{skipped:,} values are left out: {self.reference} gives NaN or infinity there."
+            )
         if self.padding:
             lines.append(f"{self.padding:,} values are left out: they belong to padding.")
         return lines

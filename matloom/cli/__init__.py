@@ -24,7 +24,7 @@ OK, FAILED, BAD_INPUT, BUG, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 
 COMMANDS = {
     "demo": "train a small classifier and run it on the simulated hardware",
-    "export": "turn a PyTorch model into a bundle",
+    "export": "turn a PyTorch or ONNX model into a bundle",
     "inspect": "show a bundle's layers, where it fits and how fast it should run",
     "run": "run a bundle on a simulator or a board",
     "generate": "continue a prompt, chat, translate or transcribe",

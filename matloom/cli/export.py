@@ -1,4 +1,4 @@
-"""Turn a trained PyTorch model into a bundle: one file in fixed point, for any core."""
+"""Turn a trained PyTorch or ONNX model into a bundle: one file in fixed point, for any core."""
 
 import argparse
 import inspect
@@ -11,14 +11,14 @@ from matloom.spec.nesting import flatten, nest, refill
 from matloom.support.errors import MatloomError
 from matloom.support.text_table import size_text
 
-from . import options
+from . import describing, options
 from .output import note, show
 
-#: Lines of text that go through the model at once, unless the user says otherwise.
-_TEXT_BATCH = 8
+#: Texts or pictures that go through the model at once, unless the user says otherwise.
+_USUAL_BATCH = 8
 _TABLE_ADVICE = (
-    "Every numeric column of a table is an input, so remove its labels. Save images, sequences "
-    "and ids as .npy."
+    "Every numeric column of a table is an input, so remove its labels. Save sequences and ids "
+    "as .npy."
 )
 
 
@@ -63,23 +63,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="keep only these outputs, and compute nothing else (default: all)",
     )
+    describing.add_arguments(parser)
     options.add_output(parser, "model.loom")
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from matloom.export.readers.chat import as_conversations
-    from matloom.export.readers.data import as_arguments, input_metadata, read_data
+    from matloom.export.readers.data import TABLES, as_arguments, input_metadata, read_data
     from matloom.export.readers.models import load_model
+    from matloom.export.readers.pictures import is_pictures
     from matloom.export.readers.sound import is_sound
     from matloom.host.generate.settings import Settings
 
-    options.check_output(args.output, args.model, args.weights, args.calibrate)
+    options.check_output(args.output, args.model, args.weights, args.calibrate, args.labels)
     loaded = load_model(args.model, args.weights, trust=args.trust)
     settings = Settings.from_metadata(loaded.metadata)
     if settings and (refusal := settings.refusal(sampling=False)):
         note(f"warning: the bundle will run, but not generate. {refusal}")
-    data = read_data(args.calibrate, loaded.tokenizer, trust=args.trust, metadata=loaded.metadata)
+    described = loaded.metadata | describing.given_metadata(args, loaded.model)
+    data = read_data(args.calibrate, loaded.tokenizer, trust=args.trust, metadata=described)
     names, required = _parameters(loaded.model)
     positional, named = as_arguments(data, names, required)
     if optional := names[max(len(required), 1) : len(positional)]:
@@ -87,7 +90,8 @@ def run(args: argparse.Namespace) -> None:
             f"warning: the arrays of {args.calibrate} have no names, so they also fill "
             f"{', '.join(optional)}. If they are labels, leave them out."
         )
-    size = args.batch_size or (_TEXT_BATCH if loaded.tokenizer and named else None)
+    is_large = (loaded.tokenizer and named) or is_pictures(Path(args.calibrate))
+    size = args.batch_size or (_USUAL_BATCH if is_large else None)
     if is_sound(Path(args.calibrate)):
         size = args.batch_size or 1  # A window of sound is some thousand positions.
     batches = _batches(named or positional, size)
@@ -107,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
             weight_bits=args.weight_bits,
         )
     except MatloomError as error:
-        if args.calibrate.lower().endswith((".csv", ".tsv")) and "cannot run" in str(error):
+        if args.calibrate.lower().endswith(TABLES) and "cannot run" in str(error):
             raise MatloomError(f"{error} {_TABLE_ADVICE}") from error
         raise
     if bundle.graph.by_position == 0:
@@ -116,8 +120,9 @@ def run(args: argparse.Namespace) -> None:
             "does if a hook changes them. The bundle holds its answer for arguments by name. For "
             "the other, call export_model in Python with a tuple of arguments."
         )
+    describing.check_labels(args, described, bundle.graph, batches[0])
     metadata = {
-        **loaded.metadata,
+        **described,
         **bundle.metadata,
         **input_metadata(args.calibrate, loaded.tokenizer),
     }

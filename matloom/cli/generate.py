@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import matloom
 from matloom.support.errors import MatloomError
 
 from . import options
-from .output import note, progress, show
+from .output import note, progress, show, without_controls
 
 if TYPE_CHECKING:
     from matloom.generation import Options
@@ -149,7 +148,7 @@ def _one(
         piece = piece if isinstance(piece, str) else f" {piece}"
         if not args.json:
             shown = piece.lstrip() if reader.model.source and not text else piece
-            print(_without_controls(shown), end="", flush=True)
+            print(without_controls(shown), end="", flush=True)
         text += piece
     if not args.json:
         print(flush=True)
@@ -176,7 +175,7 @@ def _several(
             bar.update(generation.tokens - bar.n)
     if not args.json:
         for number, text in enumerate(texts, 1):
-            print(f"{number}. {_without_controls(text.strip())}")
+            print(f"{number}. {without_controls(text.strip())}")
         _say_why_it_stopped(generation.stop_reason, generation.tokens)
     figures = {"texts": texts, "tokens": generation.tokens, "stop_reason": generation.stop_reason}
     return figures | {"stop_reasons": generation.stop_reasons}
@@ -221,8 +220,3 @@ def _say_why_it_stopped(reason: str | None, tokens: int, briefly: bool = False) 
         note(f"Stopped at the limit, after {count}. For more, raise --tokens.")
     elif not briefly:
         note(f"The model stopped by itself, after {count}.")
-
-
-def _without_controls(text: str) -> str:
-    """A model's output must not steer the terminal. Joiners and wide spaces are part of words."""
-    return "".join(c for c in text if unicodedata.category(c) != "Cc" or c in "\n\t")

@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         help="a checkpoint (.safetensors, .pt, .npz, a folder of shards), a bundle, or a model "
-        "(.pt2, file.py:name, package.module:name, hf:NAME)",
+        "(.pt2, .onnx, file.py:name, package.module:name, hf:NAME)",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     parser.add_argument("--format", choices=FORMATS, default="memh", help="(default: memh)")

@@ -10,8 +10,8 @@ from matloom.support.errors import MatloomError
 
 DEFAULT_ARCH = "ulx3s-85f"
 DATA_FORMATS = (
-    ".npy, .npz, .pt, .safetensors, .csv; texts in .txt, .tsv, .json or .jsonl; "
-    "or .wav, .flac or a folder of those"
+    ".npy, .npz, .pt, .safetensors; tables in .csv, .xlsx or .parquet; texts in .txt, .tsv, .json "
+    "or .jsonl; or pictures or sound, as a file or a folder"
 )
 
 
@@ -45,7 +45,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .pt2 file, file.py:name, package.module:name, or hf:NAME",
+        help="a .pt2 or .onnx file, file.py:name, package.module:name, or hf:NAME",
     )
     parser.add_argument("--weights", metavar="FILE", help="a checkpoint to load into the model")
     add_trust(parser)

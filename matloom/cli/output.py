@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ def show(args: argparse.Namespace, figures: Mapping[str, Any], *text: object) ->
 
 def note(message: str) -> None:
     """Tell the user what is happening, or warn them."""
-    tqdm.write(f"matloom: {message}", file=sys.stderr)
+    tqdm.write(f"matloom: {without_controls(message)}", file=sys.stderr)
 
 
 @contextmanager
@@ -56,6 +57,11 @@ def progress(description: str, total: int | None = None, unit: str = "B") -> "tq
     return tqdm(
         desc=description, total=total, unit=unit, unit_scale=unit == "B", disable=None, leave=False
     )
+
+
+def without_controls(text: str) -> str:
+    """Users' and models' text must not steer the terminal. Joiners and wide spaces are words'."""
+    return "".join(c for c in text if unicodedata.category(c) != "Cc" or c in "\n\t")
 
 
 def _plain(value: Any) -> Any:

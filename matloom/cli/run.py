@@ -1,12 +1,22 @@
-"""Run a bundle on the emulator, a simulator or a board, and write its results."""
+"""Run a bundle on the emulator, a simulator or a board, and write or print its results."""
 
 import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import matloom
 from matloom.support.errors import MatloomError
 
 from . import options
-from .output import note, progress, show
+from .output import note, progress, show, without_controls
+
+if TYPE_CHECKING:
+    from matloom.host.chunks import Chunks
+    from matloom.host.results import Results
+    from matloom.spec.signature import Arrays
+
+    from .totals import CommandTotals
 
 #: The driver sorts so many texts by length at a time. Their results are a row each, and so small.
 _SORTED_TEXTS = 1024
@@ -15,11 +25,20 @@ _SORTED_TEXTS = 1024
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_bundle(parser)
     options.add_input(parser)
-    options.add_output(parser, "out.npy")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=options.file_path,
+        metavar="out.npy",
+        help="the file to write: .npy, .npz, or .csv for a spreadsheet",
+    )
+    parser.add_argument(
+        "--top", type=options.positive, metavar="N", help="print each sample's N best classes"
+    )
     parser.add_argument(
         "--select",
         metavar="NAME",
-        help="the output to write (default: the first to a .npy file, all to a .npz file)",
+        help="the output to take (default: all for a .npz file, else the first)",
     )
     options.add_device(parser, "emu")
     options.add_trust(parser)
@@ -27,23 +46,56 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from matloom.export.readers.data import sample_names
+    from matloom.export.readers.pictures import is_pictures
     from matloom.host.chunks import Chunks
-    from matloom.host.results import writing_results
+    from matloom.host.results import gathering
     from matloom.spec.graph import named_outputs
 
-    from .inputs import read_inputs, release
-    from .totals import CommandTotals
+    from .inputs import read_inputs
 
-    options.check_output(args.output, args.bundle, args.input, args.arch)
+    if not (args.output or args.top):
+        raise MatloomError("Say what to do with the results: -o out.npy, -o out.csv or --top N.")
+    if args.output:
+        options.check_output(args.output, args.bundle, args.input, args.arch)
     bundle = matloom.load(args.bundle)
     wanted = _wanted(args, [name for name, _ in named_outputs(bundle.graph.outputs)])
     arrays = read_inputs(args.input, bundle, args.trust)
     masking = bundle.graph.masking
     chunks = Chunks(bundle.graph, arrays, _SORTED_TEXTS if masking and masking.is_pooled else 1)
-    with (
-        writing_results(args.output, chunks.samples) as results,
-        matloom.connect(args.on, args.arch, waveform=args.waveform) as device,
-    ):
+    is_table = _suffix(args) == ".csv"
+    with gathering(args.output, chunks.samples) as results:
+        totals = _compute(args, bundle, arrays, chunks, wanted, results)
+        figures = totals.figures() | {"outputs": results.shapes}
+        text: list[object] = [totals.table()]
+        if args.top or is_table:
+            figures |= _answer(args, bundle.metadata, results.by_sample(wanted[0]), wanted[0], text)
+        elif is_pictures(Path(args.input)):
+            figures["names"] = sample_names(args.input, bundle.metadata, chunks.samples)
+            listed = (f"{row:6}  {name}" for row, name in enumerate(figures["names"]))
+            text.append(without_controls("\n".join(["The samples are, in order:", *listed])))
+        if args.output and not is_table:
+            results.save(args.output)
+    if args.output:
+        written = ", ".join(f"{name} {shape}" for name, shape in results.shapes.items())
+        text.append(f"Wrote {written} to {args.output}.")
+    show(args, figures, *text)
+
+
+def _compute(
+    args: argparse.Namespace,
+    bundle: matloom.Bundle,
+    arrays: "Arrays",
+    chunks: "Chunks",
+    wanted: list[str],
+    results: "Results",
+) -> "CommandTotals":
+    from matloom.spec.graph import named_outputs
+
+    from .inputs import release
+    from .totals import CommandTotals
+
+    with matloom.connect(args.on, args.arch, waveform=args.waveform) as device:
         net = device.load(bundle)
         totals = CommandTotals(args.on, net.arch)
         with progress("samples", chunks.samples, "") as bar:
@@ -55,24 +107,53 @@ def run(args: argparse.Namespace) -> None:
                 totals.add(net.stats)
                 release(arrays)
                 bar.update(chunks.size(start))
-    written = ", ".join(f"{name} {shape}" for name, shape in results.shapes.items())
-    text = totals.table(), f"Wrote {written} to {args.output}."
-    show(args, totals.figures() | {"outputs": results.shapes}, *text)
+    return totals
+
+
+def _answer(
+    args: argparse.Namespace, metadata: Mapping[str, str], output: Any, name: str, text: list[Any]
+) -> dict[str, Any]:
+    """Rank the classes and write the CSV file, as asked. Return the figures, and add to `text`."""
+    from matloom.export.readers.data import sample_names
+    from matloom.export.readers.labels import SCORES_KEY, stored_labels
+    from matloom.host.classes import Classes
+    from matloom.host.spreadsheet import write_csv
+    from matloom.support.files import replacing
+
+    from .answers import Answers
+
+    classes = Classes(stored_labels(metadata), metadata.get(SCORES_KEY))
+    answers = Answers(sample_names(args.input, metadata, len(output)), name, output, classes)
+    figures: dict[str, Any] = {"names": answers.names}
+    if args.top:
+        figures["top"] = answers.top(args.top)
+        text.append(answers.top_text(figures["top"]))
+    if _suffix(args) == ".csv":
+        with replacing(args.output) as draft:
+            write_csv(draft, answers.top_rows(figures["top"]) if args.top else answers.rows())
+    return figures
+
+
+def _suffix(args: argparse.Namespace) -> str | None:
+    return args.output.suffix.lower() if args.output else None
 
 
 def _wanted(args: argparse.Namespace, names: list[str]) -> list[str]:
-    """Return the names of the outputs to write."""
-    suffix = args.output.suffix.lower()
-    if suffix not in (".npy", ".npz"):
-        raise MatloomError(f"Results are NumPy files: name {args.output} *.npy or *.npz.")
+    """Return the names of the outputs to keep."""
+    suffix = _suffix(args)
+    if suffix not in (".npy", ".npz", ".csv", None):
+        raise MatloomError(
+            f"Results are NumPy or CSV files: name {args.output} *.npy, *.npz or *.csv."
+        )
     if args.select is not None:
         if args.select not in names:
             raise MatloomError(f"There is no output {args.select!r}. Choose {', '.join(names)}.")
         return [args.select]
-    if suffix == ".npy" and len(names) > 1:
+    if suffix != ".npz" and len(names) > 1:
         note(
-            f"A .npy file holds one output, so {', '.join(names[1:])} will be left out. "
-            "Write a .npz file for all, or choose with --select."
+            f"{f'A {suffix} file holds' if suffix else '--top ranks'} one output, so "
+            f"{', '.join(names[1:])} will be left out. Write a .npz file for all, or choose with "
+            "--select."
         )
         return names[:1]
     return names

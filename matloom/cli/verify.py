@@ -1,5 +1,5 @@
-"""Compare a bundle's results with PyTorch's, by output and by layer. Exits with 1 if they differ
-by more than the tolerance."""
+"""Compare a bundle's results with PyTorch's or ONNX Runtime's, by output and by layer. Exits with
+1 if they differ by more than the tolerance."""
 
 import argparse
 from pathlib import Path
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     totals = CommandTotals(args.on, net.arch)
     totals.add(net.stats)
     if args.report:
-        title = f"{Path(args.bundle).name} against PyTorch"
+        title = f"{Path(args.bundle).name} against {comparison.reference}"
         subtitle = f"{args.model} on {args.input}, by matloom {matloom.__version__}"
         timeline = estimate(net.plan).timeline if net.plan else []
         page = report(comparison, title, subtitle, totals.facts(), timeline)

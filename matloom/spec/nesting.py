@@ -3,6 +3,8 @@
 In `lstm(x, (h, c))`, the parameter `hx` holds two inputs, which are named "hx.0" and "hx.1".
 """
 
+import keyword
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,3 +69,9 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
         numbered = members.keys() == set(places)
         nested[name] = tuple(members[place] for place in places) if numbered else members
     return nested
+
+
+def identifier(name: str) -> str:
+    """Return a name from a file, such as "input.1" or "x:0", as one that Python can use."""
+    plain = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
+    return plain if plain.isidentifier() and not keyword.iskeyword(plain) else f"x_{plain}"

@@ -9,7 +9,7 @@ import pytest
 import matloom
 from matloom.cli import main
 from matloom.host import chunks
-from matloom.host.results import Results, writing_results
+from matloom.host.results import Results, gathering
 
 
 def expected(*args, bundle="model.loom", **kwargs):
@@ -56,9 +56,11 @@ def test_several_inputs_and_outputs(cli, project, monkeypatch):
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_results_are_filled_along_any_axis(tmp_path, axis):
     whole = np.arange(5 * 5 * 5, dtype=np.float32).reshape(5, 5, 5)
-    with writing_results(tmp_path / "y.npy", 5) as results:
+    with gathering(tmp_path / "y.npy", 5) as results:
         for start, part in zip((0, 2, 4), np.split(whole, [2, 4], axis), strict=True):
             results.write("y", part, axis, start)
+        assert np.array_equal(results.by_sample("y"), np.moveaxis(whole, axis, 0))
+        results.save(tmp_path / "y.npy")
     assert np.array_equal(np.load(tmp_path / "y.npy"), whole)
 
 

@@ -1,0 +1,47 @@
+"""Models of another framework, as the exporter sees them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from matloom.spec.graph import Graph
+
+
+class Foreign(nn.Module):
+    """Calling it runs the model's own framework, against which an export is checked."""
+
+    #: The name of what runs it.
+    framework: str
+    #: Whether that framework rounds activations, to half precision or to 8 bits.
+    rounds = False
+
+    def translated(self) -> nn.Module:
+        """Return the same function in torch's operators, which is what gets traced."""
+        raise NotImplementedError
+
+    def prepared(self, calibration: Any, outputs: Any) -> tuple["Foreign", Any]:
+        """Return the model with only these outputs, and the calibration as it takes it."""
+        raise NotImplementedError
+
+    def takes_samples(self, shape: tuple[int, ...]) -> bool:
+        """Tell whether the model has one input, whose samples may have this shape."""
+        raise NotImplementedError
+
+    def as_exported(self, graph: Graph) -> "Foreign":
+        """Return the model as `prepared` made it, when it was exported to this graph."""
+        raise NotImplementedError
+
+
+def is_onnx(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx"
+
+
+def opened(model: Any) -> Any:
+    """Return the model in an ONNX file, given its path. Anything else is returned as it is."""
+    if not is_onnx(model):
+        return model
+    from ..onnx.model import read_onnx
+
+    return read_onnx(Path(model))

@@ -1,0 +1,110 @@
+"""Fitting calibration data to what an ONNX file declares, and trying the translation on it."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from matloom.reference.original import tensors_in
+from matloom.support.errors import MatloomError
+
+from ..capture.batches import MAX_BATCHES, Batch, read_calibration
+from ..capture.foreign import Foreign
+from ..probes import CLOSE, decibels
+from .element_types import torch_type
+from .interface import Input, Interface
+from .values import Bounded
+
+#: A model that rounds its activations agrees with its translation at least this well. The least
+#: difference before a rounding can be a whole step after it.
+_CLOSE_IF_ROUNDED = 15.0
+#: A fixed batch stays fixed if trying a larger one would take more input values than this.
+_MOST_TRIED = 1 << 24
+
+
+def batches_for(interface: Interface, calibration: Any) -> list[Batch]:
+    """Return the batches with the model's own names and types."""
+    names = {x.name: x.argument for x in interface.inputs}
+
+    def renamed(batch: Any) -> Any:
+        is_named = isinstance(batch, Mapping)
+        return {names.get(key, key): x for key, x in batch.items()} if is_named else batch
+
+    given = list(map(renamed, calibration)) if type(calibration) is list else renamed(calibration)
+    signature = inspect.signature(interface.as_forward(lambda _: {}))
+    batches = read_calibration(given, signature).batches
+    if len(interface.inputs) == len(batches[0]) == 1:
+        batches = [dict(zip(names.values(), batch.values(), strict=True)) for batch in batches]
+    if lacking := [name for name in names.values() if name not in batches[0]]:
+        raise MatloomError(
+            f"The ONNX model takes {', '.join(names.values())}, and the calibration lacks "
+            f"{', '.join(lacking)}. Give an array for each, in order or by name."
+        )
+    return [{x.argument: _typed(x, each[x.argument]) for x in interface.inputs} for each in batches]
+
+
+def _typed(declared: Input, x: torch.Tensor) -> torch.Tensor:
+    typed = x.to(torch_type(declared.element_type))
+    if not typed.is_floating_point() and not torch.equal(typed.double(), x.double()):
+        raise MatloomError(
+            f"The ONNX model takes {declared.argument} as {typed.dtype}, which cannot hold the "
+            "calibration's values. Give it whole numbers of that type."
+        )
+    return typed
+
+
+def check_shapes(interface: Interface, batches: list[Batch]) -> None:
+    for batch in batches:
+        for declared in interface.inputs:
+            declared.check(batch[declared.argument].shape)
+
+
+def check_translation(model: Foreign, batch: Batch) -> None:
+    """Refuse a model whose translation fails, or does not give what ONNX Runtime gives."""
+    # The translation goes first, since it alone has a limit on the memory that it takes.
+    with Bounded():
+        ours = list(tensors_in(model.translated()(**batch)))
+    theirs = list(tensors_in(model(**batch)))
+    if not all(x.isfinite().any() for x in theirs):
+        raise MatloomError(
+            "The ONNX model gives no finite number on the calibration. Check the data, and that "
+            "the file is not damaged."
+        )
+    pairs = list(zip(ours, theirs, strict=True))
+    worst = min(decibels(a, b) if a.shape == b.shape else -np.inf for a, b in pairs)
+    if not worst >= (_CLOSE_IF_ROUNDED if model.rounds else CLOSE):
+        raise MatloomError(
+            "The translation of the ONNX model does not give ONNX Runtime's result on the "
+            "calibration. If the file is not damaged, please report this with the file."
+        )
+
+
+def takes_any_batch(freed: Foreign, batch: Batch, size: int) -> bool:
+    """Tell whether a file for `size` samples treats each alone, so that any number will do."""
+    count = 2 * size + 1
+    if count * max(x[0].numel() for x in batch.values()) > _MOST_TRIED:
+        return False
+    factors = torch.linspace(1, 0.5, count)
+
+    def several(x: torch.Tensor) -> torch.Tensor:
+        x = x[torch.arange(count) % len(x)]
+        # Equal samples would hide an operator that mixes them.
+        return (x.movedim(0, -1) * factors).movedim(-1, 0) if x.is_floating_point() else x
+
+    try:
+        check_translation(freed, {name: several(x) for name, x in batch.items()})
+    except MatloomError:
+        return False
+    return True
+
+
+def cut(batches: list[Batch], size: int) -> list[Batch]:
+    """Return batches of `size` samples. Those that are left over are left out."""
+    pieces = [
+        {name: x[start : start + size] for name, x in batch.items()}
+        for batch in batches
+        for start in range(0, min(map(len, batch.values())) - size + 1, size)
+    ]
+    return pieces[:MAX_BATCHES] or batches

@@ -1,0 +1,153 @@
+"""An ONNX file as the model that `export_model` and `compare` take."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from matloom.spec.graph import Graph
+from matloom.support.errors import MatloomError
+
+from ..capture.foreign import Foreign
+from ..readers.limits import listing, reading
+from .calibration import batches_for, check_shapes, check_translation, cut, takes_any_batch
+from .classifiers import take_labels
+from .element_types import HALVES, as_computed
+from .file import opset_of, read_proto
+from .interface import Interface, read_inputs
+from .program import Program, read_program
+from .runtime import Runtime
+from .translation import refuse_what_is_missing, translate
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What has been read from a file."""
+
+    program: Program
+    interface: Interface
+    runtime: Runtime
+    rounds: bool
+    #: A classifier's classes, and the outputs that only name the best of them.
+    labels: list[str]
+    label_outputs: list[str]
+
+
+def read_onnx(path: Path) -> "OnnxModel":
+    proto = read_proto(path)
+    with reading(path, "ONNX"):
+        is_named = len(proto.graph.output) > 1
+        labels, label_outputs = take_labels(proto.graph)
+        program = read_program(proto.graph, opset_of(proto))
+        interface = Interface(read_inputs(proto.graph, program.inputs), is_named)
+        program.check()
+        program = program.giving(program.outputs)
+    types = {each.data_type for each in proto.graph.initializer}
+    types |= {x.element_type for x in interface.inputs}
+    types |= {step.attributes.get("to") for step in program.steps if step.op == "Cast"}
+    rounds = any(code in HALVES for code in types)
+    rounds |= any(step.op == "QuantizeLinear" for step in program.steps)
+    return OnnxModel(Contents(program, interface, Runtime(proto), rounds, labels, label_outputs))
+
+
+class OnnxModel(Foreign):
+    """Runs in ONNX Runtime. A forward hook on a step's name sees that step's first output."""
+
+    framework = "ONNX Runtime"
+
+    def __init__(self, contents: Contents) -> None:
+        super().__init__()
+        self._contents, self.rounds = contents, contents.rounds
+        # A step may have any name, so these do not become attributes.
+        self._modules.update({step.name: nn.Identity() for step in contents.program.steps})
+        self.forward = contents.interface.as_forward(self._run)
+
+    @property
+    def contents(self) -> Contents:
+        return self._contents
+
+    def translated(self) -> nn.Module:
+        return translate(self._contents.program, self._contents.interface)
+
+    def prepared(self, calibration: Any, outputs: Any) -> tuple["OnnxModel", Any]:
+        contents = self._contents
+        if outputs is None and contents.label_outputs:
+            warnings.warn(
+                f"The output {listing(contents.label_outputs)} is left out. The bundle gives the "
+                "scores and keeps the labels, and `matloom run --top 1` names the best.",
+                stacklevel=3,
+            )
+        contents = replace(contents, program=contents.program.giving(self._chosen(outputs)))
+        refuse_what_is_missing(contents.program, contents.interface)
+        model, batches = OnnxModel(contents), batches_for(contents.interface, calibration)
+        size = contents.interface.fixed_batch
+        if not all(x.dim() > 1 for x in batches[0].values()):
+            size = None
+        pieces = cut(batches, size) if size else batches
+        # With too few samples to try the file as it is, only a freed batch can serve.
+        if not size or len(next(iter(pieces[0].values()))) >= size:
+            check_translation(model, pieces[0])
+        if size and takes_any_batch(freed := model.with_free_batch(), batches[0], size):
+            return freed, batches
+        check_shapes(contents.interface, pieces)
+        return model, pieces
+
+    def with_free_batch(self) -> "OnnxModel":
+        """Return a model that takes any number of samples, though its file fixes that."""
+        interface = self._contents.interface.with_free_batch()
+        return OnnxModel(replace(self._contents, interface=interface))
+
+    def takes_samples(self, shape: tuple[int, ...]) -> bool:
+        first, *others = self._contents.interface.inputs
+        return not others and first.accepts([*(first.shape or [1])[:1], *shape])
+
+    def as_exported(self, graph: Graph) -> "OnnxModel":
+        size = self._contents.interface.fixed_batch
+        is_freed = size and not any(spec.shape[:1] == (size,) for spec in graph.inputs)
+        return self.with_free_batch() if is_freed else self
+
+    def _chosen(self, outputs: str | Iterable[str] | None) -> list[str]:
+        names = list(self._contents.program.outputs)
+        wanted = names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
+        if not wanted or not set(wanted) <= set(names):
+            raise MatloomError(f"outputs has {wanted}. Choose among {listing(names, 20)}.")
+        return [name for name in names if name in wanted]
+
+    def _run(self, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        program, interface = self._contents.program, self._contents.interface
+        feed = {
+            declared.name: x.numpy().astype(
+                onnx.helper.tensor_dtype_to_np_dtype(declared.element_type)
+            )
+            for declared, x in zip(interface.inputs, tensors, strict=True)
+        }
+        if interface.freed_batch:
+            arrays = self._in_batches(feed, interface.freed_batch)
+        else:
+            hooked = (step for step in program.steps if self._modules[step.name]._forward_hooks)
+            watched = [step for step in hooked if step.outputs[0]]
+            wanted = [*program.outputs, *(step.outputs[0] for step in watched)]
+            arrays = self._contents.runtime.run(wanted, feed)
+            for step, array in zip(watched, arrays[len(program.outputs) :], strict=True):
+                self._modules[step.name](torch.tensor(as_computed(array)))
+        pairs = zip(program.outputs, arrays, strict=False)
+        return {name: torch.tensor(as_computed(array)) for name, array in pairs}
+
+    def _in_batches(self, feed: Mapping[str, NDArray[Any]], size: int) -> list[NDArray[Any]]:
+        """Run any number of samples through a file that takes `size`. The last batch is filled."""
+        (count,) = {len(x) for x in feed.values()}
+        results = []
+        for start in range(0, count, size):
+            places = range(start, start + size)
+            batch = {name: x.take(places, axis=0, mode="wrap") for name, x in feed.items()}
+            results.append(self._contents.runtime.run(self._contents.program.outputs, batch))
+        if any(x.shape[:1] != (size,) for x in results[0]):
+            raise MatloomError("An output of the ONNX model does not have a row for each sample.")
+        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]

@@ -1,0 +1,115 @@
+"""From pictures, texts and tables to labels, on the command line."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from matloom.host.spreadsheet import as_text
+from tests.export.onnx import onnx_files
+from tests.export.readers import folders
+
+LABELS = ["cat", "=1+1", "007", 'Größe, "big"']
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    """Work in a folder that has photos/."""
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    random = np.random.default_rng(0)
+    for name in ("@b.png", "a.png", "c.jpg", "d.png"):
+        blotches = random.integers(256, size=(2, 3, 3), dtype=np.uint8)
+        Image.fromarray(blotches).resize((50, 40)).save(f"photos/{name}")
+    return sorted(Path("photos").iterdir())
+
+
+def rows(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_a_pretrained_classifier_names_a_photo_without_torch(cli, photos):
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"}
+    config = transformers.ResNetConfig(**sizes, id2label=dict(enumerate(LABELS)))
+    model = transformers.ResNetForImageClassification(config).eval()
+    processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 16})
+    model.save_pretrained("model"), processor.save_pretrained("model")
+    assert cli("export", "hf:model", "--calibrate", "photos", "-o", "m.loom").status == 0
+
+    found = cli("run", "m.loom", "photos", "--top", 2, "--json").json
+    with torch.no_grad():
+        logits = model(**processor(list(map(Image.open, photos)), return_tensors="pt")).logits
+    scores, places = logits.softmax(-1).topk(2)
+    assert found["names"] == [path.name for path in photos]
+    labels = [[each["label"] for each in best] for best in found["top"]]
+    assert labels == np.array(LABELS)[places].tolist()
+    np.testing.assert_allclose(
+        [[x["score"] for x in top] for top in found["top"]], scores, atol=0.01
+    )
+    assert cli("verify", "hf:model", "m.loom", "photos").status == 0
+
+    blocked = "import sys; sys.modules.update(torch=None, transformers=None)\n"
+    command = blocked + "from matloom.cli import main; sys.exit(main())"
+    words = [sys.executable, "-c", command, "run", "m.loom", photos[1], "--top", "1"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120, check=True)
+    assert f"a.png\n{found['top'][1][0]['score']:10.4f}  {labels[1][0]}" in done.stdout
+
+
+def test_another_model_is_told_its_pictures_and_labels(cli, photos):
+    torch.manual_seed(0)
+    onnx_files.from_torch("m.onnx", onnx_files.cnn(), torch.zeros(1, 3, 8, 12))
+    Path("labels.txt").write_text("\r\n".join(LABELS) + "\r\n\r\n", encoding="utf-8-sig")
+    words = ["export", "m.onnx", "--calibrate", "photos", "-o", "m.loom", "--labels", "labels.txt"]
+    assert "--picture-size" in cli(*words).err
+    assert "no picture of 12 by 8" in cli(*words, "--picture-size", "12x8").err
+    words += ["--picture-size", "8x12", "--mean", 0.5, "--std", 0.2, 0.3, 0.4]
+    assert cli(*words).status == 0
+
+    assert "1  a.png" in cli("run", "m.loom", "photos", "-o", "out.npy").out
+    assert cli("run", "m.loom", "photos", "-o", "out.csv").status == 0
+    header, *samples = rows("out.csv")
+    assert header == ["name", "label", "cat", "'=1+1", "'007", LABELS[3]]
+    assert [row[0] for row in samples] == ["'@b.png", "a.png", "c.jpg", "d.png"]
+    values = np.float32([row[2:] for row in samples])
+    np.testing.assert_array_equal(values, np.load("out.npy"))
+    assert [row[1] for row in samples] == [header[2 + n] for n in values.argmax(1)]
+
+    Path("labels.txt").write_text("\n".join(["label", *LABELS]))
+    assert "has 5 labels, and the model gives (4,)" in cli(*words).err
+
+
+def test_texts_are_named_by_themselves(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    labels = {"id2label": {0: "no", 1: "yes"}, "problem_type": "multi_label_classification"}
+    model = folders.save("model", "BertForSequenceClassification", **labels)
+    Path("texts.txt").write_text("a b c\n\nd e\x1b\n")
+    assert cli("export", "hf:model", "--calibrate", "texts.txt", "-o", "m.loom").status == 0
+    shown = cli("run", "m.loom", "texts.txt", "--top", 5, "-o", "top.csv").out
+    assert "\nd e\n" in shown
+    header, first, _ = rows("top.csv")
+    assert header == ["name", "label 1", "score 1", "label 2", "score 2"]
+    scores = model(torch.tensor([[2, 5, 6, 7, 3]])).logits[0].sigmoid()
+    assert first[:2] == ["a b c", ["no", "yes"][scores.argmax()]]
+    assert float(first[2]) == pytest.approx(scores.max().item(), abs=0.02)
+
+
+def test_classes_without_labels_go_by_their_numbers(cli, project):
+    top = cli("run", "model.loom", "x.npy", "--top", 1, "-o", "y.npy", "--json").json["top"]
+    y = np.load("y.npy")
+    assert top == [[{"label": str(row.argmax()), "score": row.max()}] for row in y]
+    assert "--top N" in cli("run", "model.loom", "x.npy").err
+
+
+def test_what_a_spreadsheet_would_run_or_change_stays_text():
+    for cell in ("=A1", " +1", "-x", "@x", "\t1", "007", "1e5", "3/4", "1.50", "TRUE", "MARCH1"):
+        assert as_text(cell) == f"'{cell}"
+    for cell in ("7", "tabby, tabby cat", "001.jpg", "a=b", "may"):
+        assert as_text(cell) == cell
