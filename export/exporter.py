@@ -50,6 +50,8 @@ _POOR = 20.0
 _POOR_IF_PACKED = 10.0
 #: An output with fewer values may be near zero by chance, which would make any error look large.
 _FEWEST_VALUES = 16
+#: Such an output is allowed this many decibels more error, and none is counted below this size.
+_ALLOWANCE, _NEAR_ZERO = 14.0, 1e-3
 #: A grouped layer with no more terms than a 7 x 7 kernel has is taken to be depthwise.
 _FEW_TERMS = 49
 
@@ -253,7 +255,9 @@ def _accuracy_on(batch: Inputs, graph: Graph, probes: Probes) -> float:
     axes = graph.output_batch_axes or [None] * len(found)
     ratios = []
     for ours, theirs, axis in zip(found, probes.theirs(batch), axes, strict=True):
-        if theirs.size >= _FEWEST_VALUES:
+        is_few = theirs.size < _FEWEST_VALUES
+        if not is_few or np.any(np.abs(theirs) > _NEAR_ZERO):
             real = padding.real(ours.shape, axis)
-            ratios.append(decibels(ours[real], theirs.reshape(ours.shape)[real]))
+            ratio = decibels(ours[real], theirs.reshape(ours.shape)[real])
+            ratios.append(np.inf if is_few and ratio + _ALLOWANCE > _POOR else ratio)
     return min(ratios, default=np.inf)

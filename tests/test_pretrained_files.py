@@ -23,7 +23,9 @@ def save_photos(folder):
     photos = load_sample_images()
     for number, pixels in enumerate(photos.images):
         for left in (0, 100, 200, 300):
-            Image.fromarray(pixels[left // 4 :, left:][:, ::-1]).save(folder / f"{number}-{left}.jpg")
+            Image.fromarray(pixels[left // 4 :, left:][:, ::-1]).save(
+                folder / f"{number}-{left}.jpg"
+            )
     return photos.filenames
 
 
@@ -38,7 +40,9 @@ def test_minilms_onnx_file_is_as_right_and_as_fast_as_its_pytorch_model():
         for batch in np.split(np.array(texts), [1, 4, *range(10, 100, 6)]):
             inputs = dict(tokenizer(batch.tolist(), padding=True, return_tensors="np"))
             states = net(**inputs), session.run(None, inputs)[0]
-            pooled = [torch.tensor((x * inputs["attention_mask"][..., None]).sum(1)) for x in states]
+            pooled = [
+                torch.tensor((x * inputs["attention_mask"][..., None]).sum(1)) for x in states
+            ]
             cosines += torch.cosine_similarity(*pooled).tolist()
             assert net.stats.host_ops == []
     print(f"\nworst cosine of {len(cosines)}: {min(cosines):.5f}")

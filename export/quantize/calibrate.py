@@ -13,6 +13,8 @@ from ..real import views
 from ..real.evaluate import Dimensions, Inputs, evaluate
 from ..real.values import Array, Value, order
 
+#: Calibration sums the squares of values in float32, which larger ones would overflow.
+_LARGEST = 1e16
 #: Values that are kept of each table's input, to try tables on.
 _SAMPLE = 1 << 13
 #: With fewer rows than this, one channel's peak or energy is too much a matter of chance to use.
@@ -141,11 +143,12 @@ def _check(value: Value, array: Array, peak: float) -> None:
             "output, and 16 bits cannot hold it beside other values. Use a smaller one, or mask "
             "outside the model."
         )
-    if not np.isfinite(peak):
+    if not peak <= _LARGEST:
         is_input = value.op == "quantize" and value["x"].op == "input"
         what = f"the input {value['x']['name']}" if is_input else f"a result in {place}"
+        held = f"a value of {peak:.0e}" if np.isfinite(peak) else "NaN or infinity"
         raise MatloomError(
-            f"On the calibration data, {what} holds NaN or infinity, which fixed point cannot. "
+            f"On the calibration data, {what} holds {held}, which fixed point cannot. "
             "Remove such samples, and check the weights."
         )
 

@@ -185,3 +185,10 @@ def test_an_id_outside_the_table_is_refused():
     for bad in (10, -1):
         with pytest.raises(matloom.MatloomError, match=f"Index {bad} is outside"):
             run(bundle, torch.tensor([[bad]]))
+
+
+def test_values_whose_squares_overflow_are_refused():
+    model = nn.Linear(4, 3)
+    model.weight.data[0, 0] = 1e30
+    with pytest.raises(MatloomError, match=r"holds a value of \de\+\d\d"):
+        matloom.export_model(model, torch.randn(8, 4))

@@ -6,6 +6,7 @@ Each figure is what the scheduler reaches. When a change lowers one, write the n
 import pytest
 
 import matloom
+from matloom.bench import workloads
 from matloom.host.schedule import estimate, plan
 from matloom.spec.arch import PRESETS
 from tests.host.graphs import Builder, assert_runs_exactly
@@ -63,3 +64,21 @@ def test_long_keys_stay_in_the_scratchpad_for_all_rows_of_their_head():
 def test_estimated_cycles(core, make, sizes, cycles):
     bundle, inputs = make(*sizes)
     assert estimate(plan(bundle.graph, PRESETS[core], inputs)).cycles <= SLACK * cycles
+
+
+@pytest.mark.parametrize(
+    ("name", "core", "cycles"),
+    [
+        ("DS-CNN", "ulx3s-12f", 287_775),
+        ("DS-CNN", "icebreaker", 954_426),
+        pytest.param("ResNet-8", "ulx3s-12f", 903_650, marks=pytest.mark.slow),
+        pytest.param("MobileNetV1 0.25", "ulx3s-12f", 1_081_308, marks=pytest.mark.slow),
+        pytest.param("autoencoder", "ulx3s-12f", 193_742, marks=pytest.mark.slow),
+        pytest.param("ResNet-18", "ulx3s-85f", 18_837_598, marks=pytest.mark.slow),
+        pytest.param("ResNet-18", "ecpix5-85f", 9_420_278, marks=pytest.mark.slow),
+    ],
+)
+def test_estimated_cycles_of_convolutional_networks(name, core, cycles):
+    work = workloads.network(name)
+    found = estimate(plan(work.bundle.graph, PRESETS[core], {"input": work.x.numpy()})).cycles
+    assert found <= SLACK * cycles

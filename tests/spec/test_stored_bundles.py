@@ -3,7 +3,7 @@
 version1/ holds small models with random weights: an MLP, a GPT-2, a Llama with a mask and a
 tokenizer, an encoder with masked pooling, a convolution, and a layer that falls back to the host.
 version2/ holds a model with a steep table, a hook, and branches on a size and on `x is y`;
-and one with 4-bit weights and a tied head.
+one with 4-bit weights and a tied head; and one with state and a depthwise layer.
 Each has inputs, the `exact` output, and the output that `pytorch` gave. Never regenerate them: a
 new format version gets a folder of its own.
 """

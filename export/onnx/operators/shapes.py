@@ -165,6 +165,8 @@ def padded(x: Tensor, axis: int, before: Any, after: Any, mode: str, value: Any 
     axis = _axis(axis, x.dim())
     if mode == "constant":
         return functional.pad(x, (0, 0) * (x.dim() - 1 - axis) + (before, after), value=value)
+    if before < 0 or after < 0:
+        raise Refused("it crops, in another mode than constant")
     rows = x.movedim(axis, -1)
     flat = functional.pad(rows.reshape(1, -1, rows.shape[-1]), (before, after), mode)
     return flat.reshape(*rows.shape[:-1], -1).movedim(-1, axis)
@@ -182,3 +184,14 @@ def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 def _space_to_depth(x: Tensor, blocksize: int) -> Tensor:
     blocks = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
     return blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+
+
+@translates("ReverseSequence")
+def _reverse_sequence(
+    x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    x = x.transpose(0, 1) if batch_axis else x
+    places, lengths = torch.arange(x.shape[1]), lengths.unsqueeze(-1)
+    sources = torch.where(places < lengths, lengths - 1 - places, places)
+    y = x[torch.arange(x.shape[0]).unsqueeze(-1), sources]
+    return y.transpose(0, 1) if batch_axis else y

@@ -36,7 +36,10 @@ def from_nodes(path, nodes, shape, name="x", element_type=TensorProto.FLOAT, **w
 
 
 def run(path, x):
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    # Its fused kernels for quantized layers saturate on some processors.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options)
     return session.run(None, {session.get_inputs()[0].name: np.asarray(x)})
 
 
