@@ -49,9 +49,8 @@ _POOR = 20.0
 #: The same with 4-bit weights, each of which is itself only some 22 dB above its error.
 _POOR_IF_PACKED = 10.0
 #: An output with fewer values may be near zero by chance, which would make any error look large.
-_FEWEST_VALUES = 16
-#: Such an output is allowed this many decibels more error, and none is counted below this size.
-_ALLOWANCE, _NEAR_ZERO = 14.0, 1e-3
+#: It is judged only if one of them is larger than this.
+_FEWEST_VALUES, _NEAR_ZERO = 16, 1e-3
 #: A grouped layer with no more terms than a 7 x 7 kernel has is taken to be depthwise.
 _FEW_TERMS = 49
 
@@ -255,9 +254,7 @@ def _accuracy_on(batch: Inputs, graph: Graph, probes: Probes) -> float:
     axes = graph.output_batch_axes or [None] * len(found)
     ratios = []
     for ours, theirs, axis in zip(found, probes.theirs(batch), axes, strict=True):
-        is_few = theirs.size < _FEWEST_VALUES
-        if not is_few or np.any(np.abs(theirs) > _NEAR_ZERO):
+        if theirs.size >= _FEWEST_VALUES or np.any(np.abs(theirs) > _NEAR_ZERO):
             real = padding.real(ours.shape, axis)
-            ratio = decibels(ours[real], theirs.reshape(ours.shape)[real])
-            ratios.append(np.inf if is_few and ratio + _ALLOWANCE > _POOR else ratio)
+            ratios.append(decibels(ours[real], theirs.reshape(ours.shape)[real]))
     return min(ratios, default=np.inf)

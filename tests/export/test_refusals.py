@@ -190,5 +190,5 @@ def test_an_id_outside_the_table_is_refused():
 def test_values_whose_squares_overflow_are_refused():
     model = nn.Linear(4, 3)
     model.weight.data[0, 0] = 1e30
-    with pytest.raises(MatloomError, match=r"holds a value of \de\+\d\d"):
+    with pytest.raises(matloom.MatloomError, match=r"holds a value of \de\+\d\d"):
         matloom.export_model(model, torch.randn(8, 4))

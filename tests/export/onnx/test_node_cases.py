@@ -98,9 +98,11 @@ def test_each_bundle_is_right_or_refused(cases, tmp_path):
             bundle = matloom.export_model(tmp_path / "m.onnx", x)
             with matloom.connect("emu") as device:
                 found = [y for _, y in named_outputs(device.load(bundle)(x))]
-        if min(map(decibels, found, expected)) > 30:
+        ratio = min(map(decibels, found, expected))
+        if ratio > 30:
             return "right"
-        return "inexact, with a warning" if caught else "wrong"
+        # A jump exactly at an input, or a large offset, is past 16 bits. Export warns under 20 dB.
+        return "inexact, with a warning" if caught else "20 to 30 dB" if ratio >= 20 else "wrong"
 
     counts = outcomes(cases, tmp_path / "m.onnx", is_right)
-    assert counts["right"] > 400
+    assert counts["right"] > 500 and counts["20 to 30 dB"] <= 1
