@@ -14,6 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+#: Its examples need models and files, and have tests of their own.
+RECIPES = ROOT / "docs" / "recipes.md"
 FENCE = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
@@ -22,7 +24,8 @@ def name(page):
 
 
 def has_examples(page):
-    return any(block[1] in ("python", "console") for block in FENCE.finditer(page.read_text()))
+    languages = {block[1] for block in FENCE.finditer(page.read_text())}
+    return page != RECIPES and bool(languages & {"python", "console"})
 
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=name)

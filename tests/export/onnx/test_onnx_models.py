@@ -1,6 +1,7 @@
 """ONNX files from each exporter, against ONNX Runtime and on the RTL."""
 
 import json
+import re
 import warnings
 
 import numpy as np
@@ -12,10 +13,13 @@ from torch import nn
 
 import matloom
 from matloom import MatloomError
+from matloom.export.onnx.operators import OPERATORS
+from matloom.export.onnx.steps import CONTROL
 from matloom.export.probes import decibels
 from matloom.spec.evaluate import evaluate
 from tests.export.onnx import onnx_files
 from tests.export.onnx.onnx_files import Encoder, Recurrent, from_nodes, from_torch
+from tests.test_docs import ROOT
 
 node = helper.make_node
 
@@ -216,3 +220,9 @@ def test_images_hold_the_weights_as_pytorch_does(path, cli):
     assert len(files) == 4
     for image in (folder / "torch").glob("*.mem*"):
         assert (folder / "onnx" / image.name).read_text() == image.read_text()
+
+
+def test_the_manual_lists_every_operator():
+    table = (ROOT / "docs" / "onnx.md").read_text().partition("## Operators")[2].split("\n\n")[2]
+    listed = set(re.findall(r"`(\w+)`", table))
+    assert listed == {name for name in (*OPERATORS, *CONTROL) if name.isidentifier()}
