@@ -24,7 +24,7 @@ class Results:
         self._header_bytes: dict[str, int] = {}
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._axes: dict[str, int] = {}
+        self._axes: dict[str, int | None] = {}
 
     def write(self, name: str, part: NDArray[Any], axis: int | None, start: int) -> None:
         """Store the samples from `start` on. With no `axis`, `part` is the whole output."""
@@ -42,14 +42,16 @@ class Results:
         shape = tuple(self._samples if n == axis else size for n, size in enumerate(part.shape))
         header = {"descr": npy.dtype_to_descr(part.dtype), "fortran_order": False, "shape": shape}
         self.paths[name], self.shapes[name] = self._folder / f"{len(self.paths)}.npy", shape
-        self._axes[name] = axis or 0
+        self._axes[name] = axis
         with self.paths[name].open("wb") as file:
             npy.write_array_header_1_0(file, header)
             self._header_bytes[name] = file.tell()
 
     def by_sample(self, name: str) -> NDArray[Any]:
         """Return an output, mapped, with its samples along the first axis."""
-        return np.moveaxis(np.atleast_1d(np.load(self.paths[name], "r")), self._axes[name], 0)
+        output, axis = np.load(self.paths[name], "r"), self._axes[name]
+        # An output that has no axis of samples is one sample, unless it has rows.
+        return np.atleast_2d(output) if axis is None else np.moveaxis(output, axis, 0)
 
     def save(self, path: Path) -> None:
         """Write a .npz of all the outputs, or a .npy of the only one."""

@@ -73,7 +73,8 @@ def compare(
     graph = net.bundle.graph
     tally = _Tally(graph)
     with reference_to(model, graph) as reference:
-        net.reset()
+        if graph.keeps_state:
+            net.reset()
         for args in _steps(_batches(inputs, graph), graph):
             arrays = bind(graph, args, {})
             call = reference.call_like(args, {})

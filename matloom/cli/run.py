@@ -143,7 +143,7 @@ def _wanted(args: argparse.Namespace, names: list[str]) -> list[str]:
     suffix = _suffix(args)
     if suffix not in (".npy", ".npz", ".csv", None):
         raise MatloomError(
-            f"Results are NumPy or CSV files: name {args.output} *.npy, *.npz or *.csv."
+            f"Results are NumPy or CSV files: name {args.output} *.csv, *.npy or *.npz."
         )
     if args.select is not None:
         if args.select not in names:

@@ -88,13 +88,19 @@ def calls(model, x):
     return x if model.calls < 1000 else -x
 
 
-@pytest.mark.parametrize("step", [previous, frames, mean, calls])
+@pytest.mark.parametrize("step", [previous, frames, calls])
 def test_hidden_state_is_refused_by_name_and_left_as_it_began(step):
     model = Remembering(step)
     with pytest.raises(matloom.MatloomError, match=f"earlier calls, which change {step.__name__}"):
         matloom.export_model(model, torch.randn(8, 6))
     assert model.training and not model.frames and not model.calls
     assert not model.previous.any() and not model.mean.any()
+
+
+def test_state_in_a_buffer_is_exported_and_left_as_it_began():
+    model = Remembering(mean)
+    assert matloom.export_model(model, list(torch.randn(5, 8, 6))).graph.keeps_state
+    assert model.training and not model.mean.any()
 
 
 def test_the_remedy_for_hidden_state_works():

@@ -105,7 +105,7 @@ X = torch.randn(4, 6)
         (Function(lambda x: F.batch_norm(x, *torch.ones(2, 6), training=True)), X, "training=self"),
         (Function(packing, rnn=nn.GRU(6, 4)), (X[:, None], torch.tensor([3])), "packs a sequence"),
         (nn.GRU(6, 4), (pack_padded_sequence(X[:, None], [3]),), "is a PackedSequence"),
-        (Counting(), X, "keep state between calls"),
+        (Counting(), X, "state only in buffers of floating point"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -78,7 +78,7 @@ def test_a_model_that_does_not_fit_is_refused_before_any_upload():
     ("make", "arch", "message"),
     [
         (lambda b: b.linear(b.input(1, 1504), 1), Arch(memory_bytes=26 << 10), "of them for"),
-        (lambda b: b.softmax(b.linear(b.input(1, 4), 4)), Arch(vector=False), "vector unit"),
+        (lambda b: b.linear(b.softmax(b.input(1, 4)), 4), Arch(vector=False), "vector unit"),
     ],
 )
 def test_so_is_a_model_whose_weights_fit_but_whose_smallest_input_does_not(make, arch, message):

@@ -113,5 +113,5 @@ def test_a_graph_that_changes_a_state_may_not_read_its_old_codes():
 
 
 def test_a_net_refuses_a_graph_with_state():
-    with pytest.raises(MatloomError, match="keeps the state kept"):
+    with pytest.raises(MatloomError, match="first codes of its state kept"):
         matloom.connect("emu").load(Bundle(reading(state("kept", (3, 2)))))()

@@ -106,7 +106,7 @@ def _gather(x: Tensor, indices: Any, axis: int = 0) -> Tensor:
     axis = _axis(axis, x.dim())
     if is_known(indices) and not indices.ndim:
         return x.select(axis, indices.item())
-    if is_known(indices) and not has_free_sizes(indices):
+    if is_known(indices) and not has_free_sizes(indices) and np.any(indices < 0):
         indices = np.where(indices < 0, indices + int(x.shape[axis]), indices)
     indices = tensor(indices).long()
     if x.dim() == 2 and axis == 0 and x.is_floating_point():

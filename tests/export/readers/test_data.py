@@ -90,7 +90,7 @@ def test_what_is_not_numbers_is_refused_with_the_cause(tmp_path):
         "lfs.npy": "git lfs pull",
         "folder.npy": "is a folder",
         "absent.npy": "No such file",
-        "book.xlsx": "Save its sheet as CSV",
+        "book.ods": "Save it as .xlsx or CSV",
     }
     for name, cause in causes.items():
         with pytest.raises(MatloomError, match=cause):
