@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from matloom.spec.bundle import DECODER_IDS, GENERATION_KEY
+from matloom.spec.bundle import DECODER_IDS, DECODER_LIMIT_KEY, GENERATION_KEY
 from matloom.support.errors import MatloomError
 
 from .capture.batches import MAX_BATCHES, read_calibration
@@ -17,6 +17,8 @@ from .readers.generation_config import generation_metadata
 
 #: The tokens of each answer. A trace leaves their number free only if there are several.
 _ANSWER = {"min_new_tokens": 3, "max_new_tokens": 32}
+#: What configs call the size of a decoder's table of positions.
+_LIMITS = ("max_target_positions", "max_position_embeddings")
 _GREEDY = {"num_beams": 1, "do_sample": False, "num_return_sequences": 1}
 
 
@@ -51,7 +53,11 @@ def with_decoder_inputs(model: Any, calibration: Any) -> tuple[Any, dict[str, st
     forced = {token for _, token in getattr(config, "forced_decoder_ids", None) or ()}
     is_free = not getattr(config, "language", None) and forced.isdisjoint(languages)
     places = [languages if is_free and token in languages else [token] for token in start]
-    return calibration, {GENERATION_KEY: json.dumps(settings | {"decoder_start": places})}
+    metadata = {GENERATION_KEY: json.dumps(settings | {"decoder_start": places})}
+    decoder = getattr(model.config, "decoder", None) or model.config
+    if limit := next(filter(None, (getattr(decoder, name, None) for name in _LIMITS)), None):
+        metadata[DECODER_LIMIT_KEY] = str(limit)
+    return calibration, metadata
 
 
 def answered(model: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def generate(
     cache: bool = True,
     top_p: float | None = None,
     repetition_penalty: float | None = None,
-) -> "Stream":
+) -> "TokenStream":
     """Yield what follows `prompt`: pieces of text for a string, or ids for a sequence of ids.
 
     A list of messages, each a dict with a "role" and a "content", goes through the model's chat
@@ -61,7 +61,7 @@ def generate(
     options = Options(temperature, top_k, top_p, repetition_penalty, seed, stop, cache)
     most = None if max_new_tokens is _TOKENS else _whole("max_new_tokens", max_new_tokens, least=0)
     reader = PromptReader(net.bundle, sampling=bool(temperature))
-    return Stream(Generation(net, reader, reader.read(prompt, most), options))
+    return TokenStream(Generation(net, reader, reader.read(prompt, most), options))
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class Generation:
         return lambda token: None if token in hidden else text_of(token)
 
 
-class Stream(Generator[Any, None, None]):
+class TokenStream(Generator[Any, None, None]):
     """What `generate` returns. The samples of an encoder's input follow one another."""
 
     def __init__(self, generation: Generation) -> None:

@@ -13,7 +13,7 @@ from .export.readers.data import as_arguments, read_input
 from .export.readers.text import Tokenizer
 from .host.generate.model import LanguageModel
 from .host.generate.settings import Settings
-from .spec.bundle import Bundle
+from .spec.bundle import DECODER_LIMIT_KEY, Bundle
 from .spec.nesting import is_array, is_tensor
 from .spec.signature import Arrays
 from .support.errors import MatloomError
@@ -157,6 +157,10 @@ class PromptReader:
             "FILE, or in Python as a pathlib.Path."
         )
 
+    def _decoder_limit(self) -> int | None:
+        stated = self._metadata.get(DECODER_LIMIT_KEY, "")
+        return int(stated) if stated.isdecimal() else None
+
     def _fitted(
         self, ids: list[int] | None, source: Arrays, most: int | None, usual: int, as_text: bool
     ) -> Prompt:
@@ -167,7 +171,7 @@ class PromptReader:
                 "not empty."
             )
         # The tokenizer of an encoder-decoder model has the encoder's limit.
-        limit = None if source else self.tokenizer and self.tokenizer.max_length
+        limit = self._decoder_limit() if source else self.tokenizer and self.tokenizer.max_length
         longest = min(n for n in (self.model.longest, limit, math.inf) if n)
         length = len(ids) + len(self.start)
         room = longest - length + 1

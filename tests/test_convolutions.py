@@ -12,7 +12,9 @@ from matloom.spec import isa
 from matloom.spec.arch import PRESETS, Arch, vary
 from matloom.spec.evaluate import evaluate
 from matloom.support.errors import CapacityError
+from tests.host import test_schedule
 
+QUICK_SEEDS = 8
 SMALL = {"vector": False, "weight_bits": 8, "accumulator_bits": 32, "memory": "sram"}
 ODD = {"block_rows": 9, "scratchpad_bytes": 2048, "memory_bytes": 1 << 21}
 ODD_CORES = [
@@ -82,7 +84,7 @@ def assert_exact(bundle, x, target, core):
 
 @pytest.mark.filterwarnings("ignore::matloom.SaturationWarning")
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 60))]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK_SEEDS)) for n in range(60)]
 )
 def test_random_networks_equal_the_graph(seed):
     model, x = random_network(seed)
@@ -91,7 +93,8 @@ def test_random_networks_equal_the_graph(seed):
     loud = 4 * x[:2]  # Some results saturate, and each must be counted once.
     for core in CORES:
         assert_exact(bundle, loud, "emu", core)
-    for core in ODD_CORES:
+    # The schedule's tests build that core too, which saves the quick tests a minute.
+    for core in ODD_CORES if seed >= QUICK_SEEDS else [test_schedule.ODD]:
         assert_exact(bundle, loud, "verilator", core)
 
 

@@ -92,6 +92,7 @@ def test_the_commands_take_a_recording_or_say_what_does(cli, speech, capsys):
     assert cli("verify", f"hf:{folder}", bundle, sound).status == 0
     transcribe.main([str(bundle), str(sound)])
     assert capsys.readouterr().out.startswith("0.wav: ")
+    assert "takes 40 tokens" in cli("generate", bundle, "--input", sound, "--tokens", 50).err
     assert "--input FILE" in cli("generate", bundle, "some text").err
     assert "matloom generate" in cli("run", bundle, sound, "-o", folder / "out.npy").err
 

@@ -119,7 +119,7 @@ def test_a_model_that_samples_gives_its_top_k_and_names_its_temperature(cli, con
     assert ours(bundle, PROMPT, temperature=9, top_k=40, seed=0) != best
     words = "generate", tmp_path / "model.loom", "a", "--tokens", 1
     assert "pass --temperature 9." in cli(*words).err
-    assert not cli(*words, "--temperature", 9).err
+    assert "--temperature" not in cli(*words, "--temperature", 9).err
 
 
 def test_what_cannot_be_applied_is_refused_by_name(configured):

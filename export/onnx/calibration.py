@@ -14,7 +14,7 @@ from ..capture.batches import MAX_BATCHES, Batch, read_calibration
 from ..capture.foreign import Foreign
 from ..probes import CLOSE, decibels
 from .element_types import torch_type
-from .interface import Input, Interface
+from .interface import OnnxInput, OnnxInterface
 from .values import Bounded
 
 #: A model that rounds its activations agrees with its translation at least this well. The least
@@ -24,7 +24,7 @@ _CLOSE_IF_ROUNDED = 15.0
 _MOST_TRIED = 1 << 24
 
 
-def batches_for(interface: Interface, calibration: Any) -> list[Batch]:
+def batches_for(interface: OnnxInterface, calibration: Any) -> list[Batch]:
     """Return the batches with the model's own names and types."""
     names = {x.name: x.argument for x in interface.inputs}
 
@@ -45,7 +45,7 @@ def batches_for(interface: Interface, calibration: Any) -> list[Batch]:
     return [{x.argument: _typed(x, each[x.argument]) for x in interface.inputs} for each in batches]
 
 
-def _typed(declared: Input, x: torch.Tensor) -> torch.Tensor:
+def _typed(declared: OnnxInput, x: torch.Tensor) -> torch.Tensor:
     typed = x.to(torch_type(declared.element_type))
     if not typed.is_floating_point() and not torch.equal(typed.double(), x.double()):
         raise MatloomError(
@@ -55,7 +55,7 @@ def _typed(declared: Input, x: torch.Tensor) -> torch.Tensor:
     return typed
 
 
-def check_shapes(interface: Interface, batches: list[Batch]) -> None:
+def check_shapes(interface: OnnxInterface, batches: list[Batch]) -> None:
     for batch in batches:
         for declared in interface.inputs:
             declared.check(batch[declared.argument].shape)

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .program import Program, Step
+from .program import OnnxProgram, OnnxStep
 
 ROUNDING = "QuantizeLinear and DequantizeLinear"
 NAN_GUARD = "IsNaN and Where"
 
 
-def fused(program: Program) -> Program:
+def fused(program: OnnxProgram) -> OnnxProgram:
     makers = {name: step for step in program.steps for name in step.outputs}
     steps = tuple(_fused(step, makers) for step in program.steps)
     return replace(program, steps=steps).giving(program.outputs)
 
 
-def _fused(step: Step, makers: Mapping[str, Step]) -> Step:
+def _fused(step: OnnxStep, makers: Mapping[str, OnnxStep]) -> OnnxStep:
     before = makers.get(step.inputs[0]) if step.inputs else None
     if before and step.op == "Where" and before.op == "IsNaN" and before.inputs == step.inputs[2:]:
         return replace(step, op=NAN_GUARD, inputs=step.inputs[1:])

@@ -13,7 +13,7 @@ from matloom.support.errors import MatloomError
 
 
 @dataclass(frozen=True)
-class Input:
+class OnnxInput:
     """An input as the file declares it."""
 
     #: Its name in the file, and as an argument in Python.
@@ -40,10 +40,10 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Interface:
+class OnnxInterface:
     """How a model is called, and what it returns."""
 
-    inputs: tuple[Input, ...]
+    inputs: tuple[OnnxInput, ...]
     #: Whether the result is a dictionary of outputs, as it is if the file has several.
     is_named: bool
     #: The number of samples that the file fixes, if the first axis has been freed all the same.
@@ -56,7 +56,7 @@ class Interface:
         size = sizes.pop() if len(sizes) == 1 else None
         return size if isinstance(size, int) else None
 
-    def with_free_batch(self) -> "Interface":
+    def with_free_batch(self) -> "OnnxInterface":
         inputs = (replace(x, shape=("batch", *(x.shape or ())[1:])) for x in self.inputs)
         return replace(self, inputs=tuple(inputs), freed_batch=self.fixed_batch)
 
@@ -76,8 +76,8 @@ class Interface:
         return forward
 
 
-def read_inputs(graph: onnx.GraphProto, names: Sequence[str]) -> tuple[Input, ...]:
-    inputs: dict[str, Input] = {}
+def read_inputs(graph: onnx.GraphProto, names: Sequence[str]) -> tuple[OnnxInput, ...]:
+    inputs: dict[str, OnnxInput] = {}
     for value in graph.input:
         if value.name not in names:  # a weight, which old files list as an input too
             continue
@@ -86,5 +86,5 @@ def read_inputs(graph: onnx.GraphProto, names: Sequence[str]) -> tuple[Input, ..
             argument += "_"
         sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim)
         shape = tuple(sizes) if declared.HasField("shape") else None
-        inputs[argument] = Input(value.name, argument, declared.elem_type, shape)
+        inputs[argument] = OnnxInput(value.name, argument, declared.elem_type, shape)
     return tuple(inputs.values())

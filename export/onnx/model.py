@@ -21,8 +21,8 @@ from .calibration import batches_for, check_shapes, check_translation, cut, take
 from .classifiers import take_labels
 from .element_types import HALVES, as_computed
 from .file import opset_of, read_proto
-from .interface import Interface, read_inputs
-from .program import Program, read_program
+from .interface import OnnxInterface, read_inputs
+from .program import OnnxProgram, read_program
 from .runtime import Runtime
 from .translation import refuse_what_is_missing, translate
 
@@ -31,8 +31,8 @@ from .translation import refuse_what_is_missing, translate
 class Contents:
     """What has been read from a file."""
 
-    program: Program
-    interface: Interface
+    program: OnnxProgram
+    interface: OnnxInterface
     runtime: Runtime
     rounds: bool
     #: A classifier's classes, and the outputs that only name the best of them.
@@ -46,7 +46,7 @@ def read_onnx(path: Path) -> "OnnxModel":
         is_named = len(proto.graph.output) > 1
         labels, label_outputs = take_labels(proto.graph)
         program = read_program(proto.graph, opset_of(proto))
-        interface = Interface(read_inputs(proto.graph, program.inputs), is_named)
+        interface = OnnxInterface(read_inputs(proto.graph, program.inputs), is_named)
         program.check()
         program = program.giving(program.outputs)
     types = {each.data_type for each in proto.graph.initializer}

@@ -18,7 +18,7 @@ _ANY_MODULE = nn.Module()
 
 
 @dataclass(frozen=True)
-class Step:
+class OnnxStep:
     """One node. An input or output that is left out has the name ""."""
 
     #: The node's name as that of a module, so that errors and comparisons can point to it.
@@ -29,8 +29,8 @@ class Step:
     attributes: Mapping[str, Any]
 
     @property
-    def bodies(self) -> list["Program"]:
-        return [each for each in self.attributes.values() if isinstance(each, Program)]
+    def bodies(self) -> list["OnnxProgram"]:
+        return [each for each in self.attributes.values() if isinstance(each, OnnxProgram)]
 
     def reads(self) -> set[str]:
         """Return its inputs, and the values that its bodies may take from outside."""
@@ -40,16 +40,16 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Program:
+class OnnxProgram:
     """A graph, or the body of a branch or a loop."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, NDArray[Any]]
-    steps: tuple[Step, ...]
+    steps: tuple[OnnxStep, ...]
     opset: int
 
-    def every_step(self) -> Iterator[Step]:
+    def every_step(self) -> Iterator[OnnxStep]:
         for step in self.steps:
             yield step
             for body in step.bodies:
@@ -65,7 +65,7 @@ class Program:
         if not (self.inputs and self.outputs and (made - {""}).issuperset(self.outputs)):
             raise ValueError("it lacks its inputs or an output")
 
-    def giving(self, outputs: Iterable[str]) -> "Program":
+    def giving(self, outputs: Iterable[str]) -> "OnnxProgram":
         """Return the part that these outputs need."""
         outputs = tuple(outputs)
         needed, steps = set(outputs), []
@@ -78,12 +78,12 @@ class Program:
         return replace(self, outputs=outputs, constants=constants, steps=tuple(reversed(steps)))
 
 
-def read_program(graph: onnx.GraphProto, opset: int) -> Program:
+def read_program(graph: onnx.GraphProto, opset: int) -> OnnxProgram:
     if graph.sparse_initializer:
         raise ValueError("it has sparse weights")
     constants = {each.name: _array(each) for each in graph.initializer}
     inputs = tuple(each.name for each in graph.input if each.name not in constants)
-    steps: dict[str, Step] = {}
+    steps: dict[str, OnnxStep] = {}
     for number, node in enumerate(graph.node):
         attributes = {each.name: _attribute(each, opset) for each in node.attribute}
         is_standard = node.domain in ("", "ai.onnx", "ai.onnx.ml")
@@ -95,9 +95,9 @@ def read_program(graph: onnx.GraphProto, opset: int) -> Program:
         name = identifier(node.name or op)
         while name in steps or hasattr(_ANY_MODULE, name):
             name = f"{name}_{number}"
-        steps[name] = Step(name, op, tuple(node.input), tuple(node.output), attributes)
+        steps[name] = OnnxStep(name, op, tuple(node.input), tuple(node.output), attributes)
     outputs = tuple(each.name for each in graph.output)
-    return Program(inputs, outputs, constants, tuple(steps.values()), opset)
+    return OnnxProgram(inputs, outputs, constants, tuple(steps.values()), opset)
 
 
 def _array(tensor: onnx.TensorProto) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from matloom.support.errors import MatloomError
 from ..readers.limits import summary
 from .element_types import Refused, torch_type
 from .operators import OPERATORS
-from .program import Program, Step
+from .program import OnnxProgram, OnnxStep
 from .values import MOST_KNOWN, Value, has_free_sizes, is_known, known, tensor, untraced
 
 #: The operators that run a body. They are here, since they need the values around them.
@@ -53,7 +53,7 @@ class Interpreter:
     def __init__(self, opset: int) -> None:
         self._opset, self._unrolled = opset, 0
 
-    def results(self, step: Step, scope: Mapping[str, Value]) -> Sequence[Value]:
+    def results(self, step: OnnxStep, scope: Mapping[str, Value]) -> Sequence[Value]:
         """Return a value for each output of a step, or raise an error that names the step."""
         try:
             inputs = [scope[name] if name else None for name in step.inputs]
@@ -80,7 +80,7 @@ class Interpreter:
                 "not damaged."
             ) from error
 
-    def _operator(self, step: Step, inputs: list[Any]) -> Sequence[Value]:
+    def _operator(self, step: OnnxStep, inputs: list[Any]) -> Sequence[Value]:
         def call(*values: Any) -> list[Value]:
             return OPERATORS[step.op].call(values, step.attributes, self._opset, len(step.outputs))
 
@@ -94,7 +94,7 @@ class Interpreter:
                 return [np.asarray(x) for x in results]
         return call(*inputs)
 
-    def _body(self, body: Program, outer: Mapping[str, Value], *inputs: Value) -> list[Value]:
+    def _body(self, body: OnnxProgram, outer: Mapping[str, Value], *inputs: Value) -> list[Value]:
         self._unrolled += len(body.steps) + 1
         if self._unrolled > _MOST_UNROLLED:
             raise Refused(f"its loops run over {_MOST_UNROLLED:,} operators, which is the limit")
@@ -104,12 +104,16 @@ class Interpreter:
         return [scope[name] for name in body.outputs]
 
     def _branch(
-        self, scope: Mapping[str, Value], condition: Any, then_branch: Program, else_branch: Program
+        self,
+        scope: Mapping[str, Value],
+        condition: Any,
+        then_branch: OnnxProgram,
+        else_branch: OnnxProgram,
     ) -> list[Value]:
         return self._body(then_branch if _decided(condition) else else_branch, scope)
 
     def _loop(
-        self, scope: Mapping[str, Value], most: Any, going: Any, *carried: Any, body: Program
+        self, scope: Mapping[str, Value], most: Any, going: Any, *carried: Any, body: OnnxProgram
     ) -> list[Value]:
         going = np.array(True) if going is None else going
         rounds: list[list[Value]] = []
@@ -130,7 +134,7 @@ def _decided(value: Any) -> int:
     return int(value.item())
 
 
-def _on_sizes(step: Step, inputs: list[Any], call: Callable[..., list[Value]]) -> list[Value]:
+def _on_sizes(step: OnnxStep, inputs: list[Any], call: Callable[..., list[Value]]) -> list[Value]:
     """Compute with free sizes, if the operator is one of shape arithmetic."""
     first = inputs[0]
     if any(x is not None and x.dtype.kind == "f" for x in inputs):

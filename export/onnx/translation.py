@@ -14,17 +14,17 @@ from matloom.support.errors import MatloomError
 from ..readers.limits import listing
 from .element_types import TYPES, type_code, type_name
 from .fusions import fused
-from .interface import Interface
+from .interface import OnnxInterface
 from .operators import OPERATORS
-from .program import Program, Step
+from .program import OnnxProgram, OnnxStep
 from .steps import CONTROL, Interpreter
 from .values import MOST_KNOWN, Value, has_free_sizes, is_known, known, tensor
 
 
-class Node(nn.Module):
+class OnnxNode(nn.Module):
     """Stands for one step, so that the exporter can name it as it names a layer."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: OnnxStep) -> None:
         super().__init__()
         self.convolves = step.op in ("Conv", "ConvTranspose")
 
@@ -32,12 +32,12 @@ class Node(nn.Module):
         return compute()
 
 
-def translate(program: Program, interface: Interface) -> nn.Module:
+def translate(program: OnnxProgram, interface: OnnxInterface) -> nn.Module:
     """Return a module with a child for each step, and a buffer for each large constant."""
     program = fused(program)
     module = nn.Module()
     for step in program.steps:
-        module.add_module(step.name, Node(step))
+        module.add_module(step.name, OnnxNode(step))
     large = [name for name, x in program.constants.items() if x.size > MOST_KNOWN]
     # No step's name starts with an underscore.
     buffers = {name: f"_constant{number}" for number, name in enumerate(large)}
@@ -61,7 +61,9 @@ def translate(program: Program, interface: Interface) -> nn.Module:
     return module.eval()
 
 
-def _with_batch(step: Step, scope: dict[str, Value], fixed: int, batch: Any) -> dict[str, Value]:
+def _with_batch(
+    step: OnnxStep, scope: dict[str, Value], fixed: int, batch: Any
+) -> dict[str, Value]:
     """Return a reshape's inputs, with the number of samples where its shape has the file's."""
     x, shape = (scope[name] for name in step.inputs)
     keeps_batch = not is_known(x) and x.shape and statically_known_true(x.shape[0] == batch)
@@ -72,7 +74,7 @@ def _with_batch(step: Step, scope: dict[str, Value], fixed: int, batch: Any) -> 
     return {step.inputs[0]: x, step.inputs[1]: known([batch, *shape[1:].tolist()], shape.shape)}
 
 
-def refuse_what_is_missing(program: Program, interface: Interface) -> None:
+def refuse_what_is_missing(program: OnnxProgram, interface: OnnxInterface) -> None:
     """Name, in one error, every operator, attribute and type that has no translation."""
     missing: dict[str, list[str]] = defaultdict(list)
     for step in fused(program).every_step():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .program import Program, Step
+from .program import OnnxProgram, OnnxStep
 from .steps import Interpreter
 from .values import Bounded, Value
 
@@ -16,10 +16,10 @@ _PREPARATIONS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Tran
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def layer_weights(program: Program) -> dict[str, NDArray[Any]]:
+def layer_weights(program: OnnxProgram) -> dict[str, NDArray[Any]]:
     """Return LAYER.weight as [out, in] and LAYER.bias, and other arrays by their own names."""
     constants: dict[str, Value] = dict(program.constants)
-    readers: dict[str, list[Step]] = defaultdict(list)
+    readers: dict[str, list[OnnxStep]] = defaultdict(list)
     for step in program.steps:
         is_constant = all(name in constants for name in filter(None, step.inputs))
         if is_constant and step.op in _PREPARATIONS:
@@ -50,7 +50,9 @@ def layer_weights(program: Program) -> dict[str, NDArray[Any]]:
     return found
 
 
-def _bias(step: Step, readers: dict[str, list[Step]], arrays: dict[str, NDArray[Any]]) -> str:
+def _bias(
+    step: OnnxStep, readers: dict[str, list[OnnxStep]], arrays: dict[str, NDArray[Any]]
+) -> str:
     """Return the name of a layer's bias, or "". A MatMul's is added by the next operator."""
     after = readers[step.outputs[0]]
     is_added = step.op == "MatMul" and [each.op for each in after] == ["Add"]
@@ -59,7 +61,7 @@ def _bias(step: Step, readers: dict[str, list[Step]], arrays: dict[str, NDArray[
     return next(rows, "")
 
 
-def _as_in_pytorch(step: Step, weight: NDArray[Any]) -> NDArray[Any]:
+def _as_in_pytorch(step: OnnxStep, weight: NDArray[Any]) -> NDArray[Any]:
     is_input_major = step.op in ("Gemm", "MatMul") and not step.attributes.get("transB")
     weight = weight.swapaxes(-1, -2) if is_input_major and weight.ndim > 1 else weight
     return np.asarray(weight * step.attributes.get("alpha", 1), order="C")

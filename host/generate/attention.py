@@ -19,7 +19,7 @@ ROWS = Ref("@rows")
 Shape = tuple[int, ...]
 
 
-class Step(NamedTuple):
+class StepSizes(NamedTuple):
     """The sizes of one run."""
 
     slots: int
@@ -70,7 +70,9 @@ class Cache(NamedTuple):
         # Later positions are masked, but other keys than zeros there could count as saturations.
         return Node(self.name, "state", {"shape": (slots * capacity, self.width), "initial": 0})
 
-    def remember(self, new: Ref, rank: int, length: int, step: Step, module: str) -> list[Node]:
+    def remember(
+        self, new: Ref, rank: int, length: int, step: StepSizes, module: str
+    ) -> list[Node]:
         """Return nodes that store the source's new positions, and view `length` of each slot."""
         nodes, state = Nodes(self.name, module), self.state(step.slots, step.capacity)
         others = [axis for axis in range(rank) if axis != self.axis]
@@ -83,7 +85,7 @@ class Cache(NamedTuple):
         axes = [0, *heads, *((last, 1) if self.by_columns else (1, last))]
         return [state, *nodes, Node(f"{self.name}@all", "permute", {"x": kept, "axes": axes})]
 
-    def product(self, node: Node, a: Ref, shapes: tuple[Shape, Shape], step: Step) -> Nodes:
+    def product(self, node: Node, a: Ref, shapes: tuple[Shape, Shape], step: StepSizes) -> Nodes:
         """Return the nodes of a product in which each slot has its own second operand.
 
         `shapes` are those of the first operand and of the result, for the new positions.

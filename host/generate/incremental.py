@@ -14,7 +14,7 @@ import numpy as np
 from matloom.spec import operators
 from matloom.spec.graph import Node, Ref, refs, substitute
 
-from .attention import Nodes, Step
+from .attention import Nodes, StepSizes
 from .trace import Need, TracedSegment
 
 #: The input that lists the new positions, slot after slot.
@@ -71,7 +71,7 @@ class Rewrite:
     Without `answer` the nodes only fill the caches, and stop short of the logits.
     """
 
-    def __init__(self, trace: TracedSegment, step: Step, answer: bool) -> None:
+    def __init__(self, trace: TracedSegment, step: StepSizes, answer: bool) -> None:
         self._trace, self._step = trace, step
         caches = dict.fromkeys(trace.caches.values())
         needs = trace.needs([trace.root] if answer else [(c.source, c.axis) for c in caches])

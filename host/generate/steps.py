@@ -17,7 +17,7 @@ from matloom.support.errors import MatloomError
 from ..schedule.constants import Constants
 from ..schedule.lower import shapes
 from ..schedule.segments import split
-from .attention import ROWS, Step
+from .attention import ROWS, StepSizes
 from .incremental import POSITIONS, Rewrite, encoder_state, encoding, in_slot, needed_for
 from .model import LanguageModel
 from .shortlist import Shortlist
@@ -131,8 +131,8 @@ class Steps:
         output = Node("@output", "dequantize", {"x": Ref(rows.name), "scale": self.scale})
         return self._graph(trace, 1, [*nodes, output], Ref(output.name))
 
-    def _step(self, count: int) -> Step:
-        return Step(self.slots, self.padded(self.capacity), count)
+    def _step(self, count: int) -> StepSizes:
+        return StepSizes(self.slots, self.padded(self.capacity), count)
 
     def _graph(
         self, trace: TracedSegment, count: int, nodes: list[Node], outputs: Ref | None

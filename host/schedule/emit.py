@@ -13,7 +13,7 @@ from .lower import Kernel, Operation
 from .outline import Access
 from .placement import Placement
 from .recipes import Inversion, Pass, Worker
-from .sliding.patches import Patch, Steps
+from .sliding.patches import Patch, WindowStrides
 from .stages import Stage
 from .transfers import Transfers
 from .views import Buffer, Matrix
@@ -220,7 +220,7 @@ class _Emitter:
     def _slide(
         self, kernel: Kernel, patch: _Place, out: _Place, rows: int, cols: range
     ) -> Iterator[isa.Instruction]:
-        op, steps = self.operation, Steps(kernel.slide, patch.stride, rows)
+        op, steps = self.operation, WindowStrides(kernel.slide, patch.stride, rows)
         reading: dict[str, Any] = {"windowed": True, "a_stride": steps.row_stride}
         if kernel.bands is None:
             yield from self._set_window(steps.lines())

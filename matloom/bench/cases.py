@@ -31,14 +31,14 @@ class Encoding(NamedTuple):
     tokens: int
 
 
-class Network(NamedTuple):
+class ConvolutionalNetwork(NamedTuple):
     """One sample through the network of this name in `convolutional.NETWORKS`."""
 
     name: str
     core: str
 
 
-class Generation(NamedTuple):
+class NextToken(NamedTuple):
     """One token from a language model: one on the hub, or with None a small random Llama."""
 
     name: str
@@ -54,7 +54,7 @@ class ToolCase(NamedTuple):
     job: str
 
 
-Case = Layers | Encoding | Network | Generation | ToolCase
+Case = Layers | Encoding | ConvolutionalNetwork | NextToken | ToolCase
 
 _SQUARES = [Layers(f"square {n}", BOARD, n, (n, n)) for n in (32, 64, 128, 256, 512, 1024)]
 _ROWS = [Layers(f"Linear({k}, {n}), 1 row", BOARD, 1, (k, n)) for k, n in ((128, 128), (512, 1024))]
@@ -77,19 +77,19 @@ GROUPS: dict[str, list[Case]] = {
         Layers("feed-forward 384-1536, 128 rows", BOARD, 128, (384, 1536, 384), "GELU")
     ],
     "tiny": [
-        *(Network(name, "ulx3s-12f") for name in _TINY),
-        Network("DS-CNN", "icebreaker"),
+        *(ConvolutionalNetwork(name, "ulx3s-12f") for name in _TINY),
+        ConvolutionalNetwork("DS-CNN", "icebreaker"),
     ],
-    "resnet": [Network("ResNet-18", core) for core in (BOARD, DDR3_BOARD)],
+    "resnet": [ConvolutionalNetwork("ResNet-18", core) for core in (BOARD, DDR3_BOARD)],
     "minilm": [
         *(Encoding(f"MiniLM, {n} tokens", BOARD, n) for n in (32, 128, 512)),
         *(Encoding(f"MiniLM, {n} tokens", DDR3_BOARD, n) for n in (128, 512)),
     ],
     "sentences": [ToolCase("sentences", DDR3_BOARD, "sentence_speed")],
     "generate": [
-        Generation("Llama 15M, random weights", BOARD, None),
-        Generation("SmolLM2-135M-Instruct", DDR3_BOARD, "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        Generation("distilgpt2", SOC, "distilbert/distilgpt2"),
+        NextToken("Llama 15M, random weights", BOARD, None),
+        NextToken("SmolLM2-135M-Instruct", DDR3_BOARD, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        NextToken("distilgpt2", SOC, "distilbert/distilgpt2"),
     ],
     "tools": [
         ToolCase("help", BOARD, "help_time"),

@@ -18,7 +18,7 @@ from matloom.spec.arch import Arch, describe
 from matloom.spec.machine import SERIAL, machine_of
 
 from . import workloads
-from .cases import Encoding, Generation, Layers, Network
+from .cases import ConvolutionalNetwork, Encoding, Layers, NextToken
 from .records import ForwardPass, Token
 from .scalesim import ScaleSim, stall_free_cycles
 
@@ -44,7 +44,7 @@ def encoding(case: Encoding, target: str, arch: Arch) -> ForwardPass:
     return forward(case.name, workloads.encoding(case), target, arch)
 
 
-def network(case: Network, target: str, arch: Arch) -> ForwardPass:
+def network(case: ConvolutionalNetwork, target: str, arch: Arch) -> ForwardPass:
     return forward(case.name, workloads.network(case.name), target, arch)
 
 
@@ -81,7 +81,7 @@ def forward(name: str, work: workloads.Workload, target: str, arch: Arch) -> For
     )
 
 
-def generation(case: Generation, target: str, arch: Arch) -> Token:
+def generation(case: NextToken, target: str, arch: Arch) -> Token:
     """Measure the second token: the first also pays for the prompt and for uploading programs."""
     model, bundle, prompt = workloads.generation(case)
 

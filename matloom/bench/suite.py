@@ -10,7 +10,7 @@ import matloom
 from matloom.spec.arch import resolve_arch
 
 from . import costs, measure
-from .cases import Case, Encoding, Generation, Layers, Network, ToolCase
+from .cases import Case, ConvolutionalNetwork, Encoding, Layers, NextToken, ToolCase
 from .records import Record
 from .scalesim import ScaleSim
 
@@ -22,9 +22,9 @@ def run_case(case: Case, target: str, peer: ScaleSim | None) -> list[Record]:
             return [measure.layers(case, target, arch, peer)]
         case Encoding():
             return [measure.encoding(case, target, arch)]
-        case Network():
+        case ConvolutionalNetwork():
             return [measure.network(case, target, arch)]
-        case Generation():
+        case NextToken():
             return [measure.generation(case, target, arch)]
         case ToolCase():
             with tempfile.TemporaryDirectory(prefix="matloom-") as folder:

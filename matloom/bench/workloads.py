@@ -16,7 +16,7 @@ from matloom.export.readers.models import load_model
 from matloom.export.readers.text import Tokenizer
 from matloom.spec.bundle import Bundle
 
-from .cases import Encoding, Generation, Layers
+from .cases import Encoding, Layers, NextToken
 from .convolutional import NETWORKS, settled
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -131,7 +131,7 @@ def random_llama(width: int = 288, depth: int = 6, vocabulary: int = 32_000) -> 
     return LlamaForCausalLM(config).eval()
 
 
-def generation(case: Generation) -> Workload:
+def generation(case: NextToken) -> Workload:
     """The input is the prompt."""
     if case.pretrained:
         model, tokenizer = _pretrained(case.pretrained)

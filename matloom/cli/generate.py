@@ -141,9 +141,9 @@ def _one(
     choices: "Options",
 ) -> dict[str, Any]:
     """Print one text as it comes."""
-    from matloom.generation import Generation, Stream
+    from matloom.generation import Generation, TokenStream
 
-    stream, text = Stream(Generation(net, reader, prompts, choices)), ""
+    stream, text = TokenStream(Generation(net, reader, prompts, choices)), ""
     for piece in stream:
         piece = piece if isinstance(piece, str) else f" {piece}"
         if not args.json:

@@ -29,6 +29,8 @@ FORMAT, VERSION = "matloom-bundle", 2
 GENERATION_KEY = "generation"
 #: A graph with an input of this name is of an encoder-decoder model.
 DECODER_IDS = "decoder_input_ids"
+#: The key of the metadata that holds the most tokens that such a decoder takes, if it has a limit.
+DECODER_LIMIT_KEY = "decoder_positions"
 
 #: Twice the memory of the largest core.
 MAX_FILE_BYTES = 4 << 30

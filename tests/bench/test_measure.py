@@ -4,7 +4,7 @@ import pytest
 
 from matloom import MatloomError
 from matloom.bench import costs, measure, workloads
-from matloom.bench.cases import GROUPS, Generation, ToolCase
+from matloom.bench.cases import GROUPS, NextToken, ToolCase
 from matloom.spec.arch import PRESETS
 
 ARCH = PRESETS["ulx3s-85f"]
@@ -16,7 +16,7 @@ def test_a_token_is_measured_apart_from_its_prompt(monkeypatch):
     monkeypatch.setattr(
         workloads, "random_llama", partial(workloads.random_llama, width, 1, vocabulary)
     )
-    token = measure.generation(Generation("tiny", "", None), "verilator", ARCH)
+    token = measure.generation(NextToken("tiny", "", None), "verilator", ARCH)
     weights = 4 * width**2 + 3 * width * 128 + width * vocabulary
     assert weights <= token.macs < 1.1 * weights
     assert weights < token.memory_bytes <= token.cycles * ARCH.word_bytes

@@ -6,7 +6,7 @@ An image has lines of pixels, and a pixel has channels. A result has a row for e
 from typing import NamedTuple
 
 
-class Axis(NamedTuple):
+class SlidingAxis(NamedTuple):
     """How a kernel slides along one axis."""
 
     taps: int = 1
@@ -34,8 +34,8 @@ class Axis(NamedTuple):
 class Slide(NamedTuple):
     """The sizes of one convolution or pool, for one shape of its input."""
 
-    down: Axis
-    across: Axis
+    down: SlidingAxis
+    across: SlidingAxis
     #: The lines of an image, and the pixels of a line, without padding; and the same of a result.
     image: tuple[int, int]
     result: tuple[int, int]

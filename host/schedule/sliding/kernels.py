@@ -13,7 +13,7 @@ from matloom.spec.packed import PackedWeights, Weights
 from matloom.spec.stream import ceil_div
 
 from ..recipes import Channels
-from .geometry import Axis
+from .geometry import SlidingAxis
 
 #: One window may take this share of the scratchpad. With a larger one so few results would share
 #: a pass over the weights that copying the windows is faster.
@@ -28,8 +28,8 @@ class Sliding:
     sources: tuple[Ref, ...]
     #: How many axes before the channels the kernel slides along. With none, each row is a pixel.
     axes: int
-    down: Axis
-    across: Axis
+    down: SlidingAxis
+    across: SlidingAxis
     channels: int
     #: Of shape [outputs, taps x a group's channels], or None if the vector unit takes maxima.
     weight: Weights | None = None

@@ -94,7 +94,7 @@ def _outside(positions: range, length: int) -> tuple[int, int]:
     return before, min(max(positions.stop - length, 0), len(positions))
 
 
-class Steps(NamedTuple):
+class WindowStrides(NamedTuple):
     """How an instruction steps through a patch whose lines are `width` codes apart."""
 
     slide: Slide

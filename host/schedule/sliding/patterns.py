@@ -10,7 +10,7 @@ from matloom.spec import operators
 from matloom.spec.graph import Node, Ref, refs
 
 from ..recipes import rescaled
-from .geometry import Axis
+from .geometry import SlidingAxis
 from .kernels import Sliding
 from .known_shapes import Shapes
 
@@ -20,7 +20,7 @@ class _Maxima(NamedTuple):
 
     source: Ref
     axis: int
-    sliding: Axis
+    sliding: SlidingAxis
     results: int
 
 
@@ -66,7 +66,9 @@ class Patterns:
         if groups == 1 and tuple(turned.args["axes"]) != channels_last:
             return None
 
-        axes = [Axis(s.args["size"], s.args["step"], s.args.get("dilation", 1)) for s in steps]
+        axes = [
+            SlidingAxis(s.args["size"], s.args["step"], s.args.get("dilation", 1)) for s in steps
+        ]
         if not all(isinstance(setting, int) for axis in axes for setting in axis):
             return None
         weight, channels = layer.args["weight"], shape[-1]
@@ -80,7 +82,7 @@ class Patterns:
         for n in reversed(range(len(axes))):
             source, before, after = self._without_zeros(source, first + n)
             axes[n] = axes[n]._replace(before=before, after=after)
-        down, across = [Axis(), *axes][-2:]
+        down, across = [SlidingAxis(), *axes][-2:]
         records = rescaled(layer.args)
         return Sliding((source,), len(axes), down, across, channels, weight, groups, records)
 
@@ -117,7 +119,7 @@ class Patterns:
             if inner and inner.axis == outer.axis - 1:
                 found.insert(0, inner)
 
-        axes, result = [Axis(), Axis()], [1, shape[-2]]
+        axes, result = [SlidingAxis(), SlidingAxis()], [1, shape[-2]]
         for each in found:
             place = each.axis - len(shape) + 3
             axes[place], result[place] = each.sliding, each.results
@@ -148,12 +150,12 @@ class Patterns:
             if (args["start"] or 0) != start:
                 return None
         assert results
-        sliding = Axis(len(slices), step)
+        sliding = SlidingAxis(len(slices), step)
         source, before, after = self._without_edges(x, axis, sliding, results) or (x, 0, 0)
         return _Maxima(source, axis, sliding._replace(before=before, after=after), results)
 
     def _without_edges(
-        self, x: Ref, axis: int, sliding: Axis, results: int
+        self, x: Ref, axis: int, sliding: SlidingAxis, results: int
     ) -> tuple[Ref, int, int] | None:
         """As `_without_zeros`, for copies of the edges, if each window also has the edge itself.
 

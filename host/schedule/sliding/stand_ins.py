@@ -15,7 +15,7 @@ from matloom.spec.graph import Node, Ref
 from matloom.spec.stream import ceil_div
 
 from ..recipes import Channels, rescaled
-from .geometry import Axis
+from .geometry import SlidingAxis
 from .kernels import Sliding
 from .patterns import Patterns
 
@@ -56,7 +56,7 @@ def _weighted(
     # These shares of an integer differ by at most 1, and add up to it.
     shares = (wanted[..., None] + np.arange(taps)) // taps
     weight = shares.reshape(channels, -1).astype(np.int8)
-    down, across = Axis(len(sources)), Axis(taps, dilation=0)
+    down, across = SlidingAxis(len(sources)), SlidingAxis(taps, dilation=0)
     return Sliding(sources, 0, down, across, channels, weight, channels, records)
 
 
@@ -84,4 +84,4 @@ def _total_of_rows(product: Node, patterns: Patterns, channels: int) -> Sliding 
         return None
     records = Channels(0, product.args["multiplier"], shift)
     ones = np.ones((channels, rows), np.int8)
-    return Sliding((b,), 1, Axis(), Axis(rows), channels, ones, channels, records)
+    return Sliding((b,), 1, SlidingAxis(), SlidingAxis(rows), channels, ones, channels, records)
