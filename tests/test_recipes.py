@@ -20,7 +20,7 @@ SECTIONS = dict(re.findall(r"^## ([^\n]+)\n(.*?)(?=^## |\Z)", RECIPES.read_text(
 ANSWERS = {
     "Embed sentences": r"sentence_embedding \(16, 384\)",
     "Rerank passages": r"logits \(16, 1\)",
-    "Classify a picture": r"photo\.jpg\n +0\.\d+  daisy",
+    "Classify a picture": r"photo\.jpg\n +0\.\d+  honeycomb",  # as PyTorch names that dahlia
     "Chat": "Paris",
     "Transcribe speech": r"\S",
     "Spot a keyword": r"\n8\n +[-\d.]+  word \d+",
