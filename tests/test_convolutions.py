@@ -1,5 +1,7 @@
 """Convolutions and pools that slide over the scratchpad, against the graph that defines them."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,8 @@ from matloom.support.errors import CapacityError
 from tests.host import test_schedule
 
 QUICK_SEEDS = 8
+#: These networks pool, add or scale rows whose width is free, which takes the vector unit.
+FREE_ROWS = {11, 12, 24, 31, 34, 38, 47}
 SMALL = {"vector": False, "weight_bits": 8, "accumulator_bits": 32, "memory": "sram"}
 ODD = {"block_rows": 9, "scratchpad_bytes": 2048, "memory_bytes": 1 << 21}
 ODD_CORES = [
@@ -91,11 +95,14 @@ def test_random_networks_equal_the_graph(seed):
     bundle = matloom.export_model(model, x)
     assert decibels(evaluate(bundle.graph, {"input": x.numpy()})[0], model(x).detach()) > 33
     loud = 4 * x[:2]  # Some results saturate, and each must be counted once.
-    for core in CORES:
-        assert_exact(bundle, loud, "emu", core)
     # The schedule's tests build that core too, which saves the quick tests a minute.
-    for core in ODD_CORES if seed >= QUICK_SEEDS else [test_schedule.ODD]:
-        assert_exact(bundle, loud, "verilator", core)
+    on_rtl = ODD_CORES if seed >= QUICK_SEEDS else [test_schedule.ODD]
+    for target, core in [*product(["emu"], CORES), *product(["verilator"], on_rtl)]:
+        if core.vector or seed not in FREE_ROWS:
+            assert_exact(bundle, loud, target, core)
+            continue
+        with pytest.raises(CapacityError, match="needs the vector unit"):
+            assert_exact(bundle, loud, target, core)
 
 
 def lenet(last):
