@@ -22,7 +22,8 @@ class RandomProgram:
     def matmul(self, **fields):
         arch = self.arch
         sources = [Source.STREAM8] + [Source.STREAM16] * (arch.weight_bits == 16)
-        sources += [Source.SCRATCHPAD] * arch.vector + [Source.STREAM4] * arch.weight_decoder
+        sources += [Source.SCRATCHPAD] * (arch.vector and arch.weight_bits == 16)
+        sources += [Source.STREAM4] * arch.weight_decoder
         source = fields.get("source", Source(self.rng.choice(sources)))
         chosen = {
             "source": source,
