@@ -43,8 +43,3 @@ def as_computed(array: NDArray[Any]) -> NDArray[Any]:
         with np.errstate(all="ignore"):
             return array.astype(np.float32)
     return array
-
-
-def from_array(array: NDArray[Any]) -> torch.Tensor:
-    dtype = torch_type(type_code(array))
-    return torch.tensor(array, dtype=dtype)

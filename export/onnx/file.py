@@ -33,7 +33,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
             check_count(path, _inlined_nodes(model, model.graph, {}, _DEEPEST_FUNCTIONS))
             model = onnx.inliner.inline_local_functions(model)
         check_count(path, len(model.graph.node))
-        # Writers state their own newest version, which the checker or ONNX Runtime may not know.
+        # Writers state their own newest version, which ONNX Runtime may not know.
         needed = onnx.helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
         model.ir_version = max(needed, _OLDEST_FORMAT)
     if not model.graph.node:

@@ -64,20 +64,16 @@ class OnnxModel(Foreign):
 
     def __init__(self, contents: Contents) -> None:
         super().__init__()
-        self._contents, self.rounds = contents, contents.rounds
+        self.contents, self.rounds = contents, contents.rounds
         # A step may have any name, so these do not become attributes.
         self._modules.update({step.name: nn.Identity() for step in contents.program.steps})
         self.forward = contents.interface.as_forward(self._run)
 
-    @property
-    def contents(self) -> Contents:
-        return self._contents
-
     def translated(self) -> nn.Module:
-        return translate(self._contents.program, self._contents.interface)
+        return translate(self.contents.program, self.contents.interface)
 
     def prepared(self, calibration: Any, outputs: Any) -> tuple["OnnxModel", Any]:
-        contents = self._contents
+        contents = self.contents
         if outputs is None and contents.label_outputs:
             warnings.warn(
                 f"The output {listing(contents.label_outputs)} is left out. The bundle gives the "
@@ -101,27 +97,27 @@ class OnnxModel(Foreign):
 
     def with_free_batch(self) -> "OnnxModel":
         """Return a model that takes any number of samples, though its file fixes that."""
-        interface = self._contents.interface.with_free_batch()
-        return OnnxModel(replace(self._contents, interface=interface))
+        interface = self.contents.interface.with_free_batch()
+        return OnnxModel(replace(self.contents, interface=interface))
 
     def takes_samples(self, shape: tuple[int, ...]) -> bool:
-        first, *others = self._contents.interface.inputs
+        first, *others = self.contents.interface.inputs
         return not others and first.accepts([*(first.shape or [1])[:1], *shape])
 
     def as_exported(self, graph: Graph) -> "OnnxModel":
-        size = self._contents.interface.fixed_batch
+        size = self.contents.interface.fixed_batch
         is_freed = size and not any(spec.shape[:1] == (size,) for spec in graph.inputs)
         return self.with_free_batch() if is_freed else self
 
     def _chosen(self, outputs: str | Iterable[str] | None) -> list[str]:
-        names = list(self._contents.program.outputs)
+        names = list(self.contents.program.outputs)
         wanted = names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         if not wanted or not set(wanted) <= set(names):
             raise MatloomError(f"outputs has {wanted}. Choose among {listing(names, 20)}.")
         return [name for name in names if name in wanted]
 
     def _run(self, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        program, interface = self._contents.program, self._contents.interface
+        program, interface = self.contents.program, self.contents.interface
         feed = {
             declared.name: x.numpy().astype(
                 onnx.helper.tensor_dtype_to_np_dtype(declared.element_type)
@@ -134,7 +130,7 @@ class OnnxModel(Foreign):
             hooked = (step for step in program.steps if self._modules[step.name]._forward_hooks)
             watched = [step for step in hooked if step.outputs[0]]
             wanted = [*program.outputs, *(step.outputs[0] for step in watched)]
-            arrays = self._contents.runtime.run(wanted, feed)
+            arrays = self.contents.runtime.run(wanted, feed)
             for step, array in zip(watched, arrays[len(program.outputs) :], strict=True):
                 self._modules[step.name](torch.tensor(as_computed(array)))
         pairs = zip(program.outputs, arrays, strict=False)
@@ -147,7 +143,7 @@ class OnnxModel(Foreign):
         for start in range(0, count, size):
             places = range(start, start + size)
             batch = {name: x.take(places, axis=0, mode="wrap") for name, x in feed.items()}
-            results.append(self._contents.runtime.run(self._contents.program.outputs, batch))
+            results.append(self.contents.runtime.run(self.contents.program.outputs, batch))
         if any(x.shape[:1] != (size,) for x in results[0]):
             raise MatloomError("An output of the ONNX model does not have a row for each sample.")
         return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .element_types import Refused, from_array
+from .element_types import Refused, torch_type, type_code
 
 Value: TypeAlias = torch.Tensor | NDArray[Any]
 
@@ -54,7 +54,7 @@ def tensor(value: Value) -> torch.Tensor:
     if value.dtype == object:
         sizes = [torch.full((), size, dtype=torch.int64) for size in value.flat]
         return torch.stack(sizes).reshape(value.shape)
-    return from_array(value)
+    return torch.tensor(value, dtype=torch_type(type_code(value)))
 
 
 def number_or_tensor(value: Value) -> Any:
