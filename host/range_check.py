@@ -15,7 +15,7 @@ import numpy as np
 from matloom.spec import operators, ranges
 from matloom.spec.fixed import CODE_MAX, CODE_MIN
 from matloom.spec.graph import Bounds, Graph, Node
-from matloom.spec.ranges import TOLERATED_ERROR, Floats, Measures
+from matloom.spec.ranges import CHANCE, TOLERATED_ERROR, Floats, Measures
 from matloom.support.errors import SaturationWarning
 
 #: The share of a call's results that may be clipped. A range is some 16 standard deviations, so a
@@ -24,8 +24,9 @@ from matloom.support.errors import SaturationWarning
 _HANDFUL = 1e-4
 #: An input value this many times past its range spoils its own sample, whatever the others are.
 _FAR_PAST = 1.5
-#: A measure may exceed what the exporter saw to be harmless by this factor, for chance.
-_CHANCE = 2.0
+#: A square doubles an input's relative error, and does so where the input is largest. So the energy
+#: that clipping takes from an input counts this many times.
+_CLIPPING_GAIN = 10
 #: The share of samples that may each be outside an input's bounds. If they were wholly wrong, the
 #: answer would be at 20 dB.
 _STRAY_SAMPLES = 0.01
@@ -118,7 +119,7 @@ class RangeCheck:
     def _clipped_inputs(self) -> Iterator[str]:
         for node in self._sent:
             energy, clipped, _ = self._sent_energies[node.name]
-            if node.name in self._far_past or clipped > energy * TOLERATED_ERROR:
+            if node.name in self._far_past or clipped * _CLIPPING_GAIN > energy * TOLERATED_ERROR:
                 limits = np.abs(node.args["scale"]) * CODE_MAX
                 limit = f"{limits.max():.3g}"
                 if limits.size > 1:
@@ -160,7 +161,7 @@ class RangeCheck:
     def _tables_out_of_range(self) -> Iterator[str]:
         modules = {node.name: node.module for node in self._graph.nodes}
         for watch, (energy, error) in self._table_energies.items():
-            if error > energy * max(TOLERATED_ERROR, watch.harmless * _CHANCE):
+            if error > energy * max(TOLERATED_ERROR, watch.harmless * CHANCE):
                 yield (
                     f"A function in {modules[watch.value.name] or 'the model'} was given values "
                     "at which it is too steep or too large for its table."
@@ -168,7 +169,7 @@ class RangeCheck:
 
     def _clipped_results(self, saturations: int, macs: int) -> Iterator[str]:
         results = self._values_sent + macs * self._results_per_mac
-        harmless = self._graph.ranges.harmless_saturations * self._values_sent * _CHANCE
+        harmless = self._graph.ranges.harmless_saturations * self._values_sent * CHANCE
         if saturations > results * _HANDFUL + harmless:
             yield "Results inside the model were past their calibrated range, and were clipped."
 

@@ -22,7 +22,7 @@ from .watches import watches
 _MACS_PER_ELEMENT = 100
 #: The work of one trial, some 5 ms, and the most samples that it takes.
 _TRIAL_WORK, _TRIAL_SAMPLES = 100_000, 64
-#: Past this work for one sample, the 30 or so trials would add seconds, and none is made.
+#: Past this work for one sample, the 40 or so trials would add seconds, and none is made.
 _MOST_WORK = 2_000_000
 #: Each of several inputs is also tried alone, up to this many.
 _MOST_INPUTS = 4
@@ -60,17 +60,9 @@ def with_ranges(
     except MatloomError:  # the model has a condition on the number of samples
         trials = Trials(graph, batches[0], lambda inputs: evaluate(outputs, inputs, dimensions))
     reaches = _reaches(trials, calibration)
-    harmless = trials.harmless
-    found = Ranges(
-        inputs={name: _bounds(calibration[name], reaches[name]) for name in calibration},
-        harmless_steps=harmless.steps,
-        harmless_saturations=harmless.saturations,
-        watches=tuple(
-            replace(watch, harmless=max(watch.harmless, harmless.table_errors[watch.value.name]))
-            for watch in watched
-        ),
-    )
-    return replace(graph, ranges=found)
+    trials.try_uneven(calibration)
+    inputs = {name: _bounds(calibration[name], reaches[name]) for name in calibration}
+    return replace(graph, ranges=replace(trials.harmless(), inputs=inputs))
 
 
 def _work(sizes: Mapping[Value, int]) -> int:

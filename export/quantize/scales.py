@@ -78,11 +78,20 @@ class Scales:
             return 1.0
         uniform = self._for_tables(group, tables) if tables else self._uniform(group, HEADROOM)
 
+        for reader in group.readers:
+            if _centres(reader) and group.sources == [reader["b"]]:
+                return self._for_mean(reader, uniform)
         if any(reader in self._mixed for reader in group.readers):
             # The next layer's weights take on these scales, so all parts need the same headroom.
             peak = max(self._statistics.ranges[source].peak for source in group.sources)
             return max(uniform, peak * HEADROOM / CODE_MAX)
         return self._channels.for_group(group, uniform)
+
+    def _for_mean(self, centring: Value, uniform: float) -> float:
+        """Return a scale that holds the mean of equal codes exactly: a norm magnifies any rest."""
+        steps = self._scales[centring["a"]] * np.abs(centring["gain_a"] / centring["gain_b"])
+        # At the largest of these steps it has its row's own range, which no mean can leave.
+        return float(min(steps.min() * power_above(uniform / steps.min()), steps.max()))
 
     def _uniform(self, group: Group, headroom: float) -> float:
         """Return one scale for a whole group."""
@@ -124,3 +133,15 @@ class Scales:
         sample = self._statistics.sample(table["x"])
         _, error = lookups.fit(table["formula"], scale, result_scale, sample)
         return error
+
+
+def _centres(value: Value) -> bool:
+    """Tell an `add` that takes from each row its own mean."""
+    if value.op != "add" or value["b"].op != "linear" or value["b"]["x"] != value["a"]:
+        return False
+    total = value["b"]
+    if not total["exact"] or len(total["weight"]) > 1 or total["bias"].any():
+        return False
+    shares = total["weight"] * total["gain"] * value["a"].shape[-1]
+    cancels = np.allclose(shares * value["gain_b"], -value["gain_a"], atol=0)
+    return bool(cancels and value["gain_a"].all())

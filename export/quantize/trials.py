@@ -5,22 +5,19 @@ smallness, and a cube fails at a tenth. So each way of straying is followed, on 
 samples, until the fixed-point graph parts from the real one.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from matloom.spec import operators, ranges
 from matloom.spec.evaluate import evaluate
-from matloom.spec.fixed import CODE_MAX, CODE_MIN
-from matloom.spec.graph import Graph, Node, named_outputs, refs
+from matloom.spec.graph import Graph, Node, Ranges, named_outputs
 from matloom.spec.ranges import TOLERATED_ERROR
 from matloom.support.errors import MatloomError
 
 from ..real.evaluate import Inputs
 from ..real.values import Array
+from .signs import Signs
 
 #: A trial may have this multiple of the calibration's own error, 3 dB more, and count as no worse.
 _NO_WORSE = 2
@@ -52,35 +49,32 @@ def _flatten(x: Array, times: float, usual: Usual) -> Array:
     return constant + (x - usual.level) / times
 
 
+_SHIFTS = (1, 2, 4, 8, 16, 32, 256)
 WAYS = {
     "smaller": Way(lambda x, times, _: x / times, (2, 4, 8, 16, 64, 256, 1024, 16384)),
     "larger": Way(lambda x, times, _: x * times, (2, 4, 8, 32, 256)),
     "flatter": Way(_flatten, (2, 8, 32, 128, 1024)),
-    "higher": Way(lambda x, spreads, usual: x + spreads * usual.spread, (1, 2, 4, 8, 32, 256)),
-    "lower": Way(lambda x, spreads, usual: x - spreads * usual.spread, (1, 2, 4, 8, 32, 256)),
+    "higher": Way(lambda x, spreads, usual: x + spreads * usual.spread, _SHIFTS),
+    "lower": Way(lambda x, spreads, usual: x - spreads * usual.spread, _SHIFTS),
 }
 
 
-@dataclass
-class Harmless:
-    """The most clipping that accurate trials have shown. The fields are those of `Ranges`."""
-
-    steps: dict[str, tuple[float, float]] = field(default_factory=dict)
-    saturations: float = 0.0
-    #: By watched table.
-    table_errors: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+#: The share of values that an uneven trial moves, and their factor: dropouts, and outliers.
+_UNEVEN = ((0.5, 0), (0.05, 8), (0.05, 64))
 
 
 class Trials:
-    """Runs both graphs on variations of one batch, and keeps what the accurate runs showed."""
+    """Runs both graphs on variations of one batch, and keeps the signs that they show."""
 
     def __init__(self, graph: Graph, batch: Inputs, exact: Callable[[Inputs], list[Array]]) -> None:
         """`exact` gives the real graph's outputs."""
         self._graph, self._batch, self._exact = graph, batch, exact
-        self._forgiven = _read_only_by_tables(graph)
-        self.harmless = Harmless()
-        errors, _, _ = self._run(batch)
-        self._usual_errors = _NO_WORSE * errors
+        self._signs = Signs(graph)
+        self._usual_errors, _, _ = self._run(batch)
+
+    def harmless(self) -> Ranges:
+        """Return the clipping and the tables' errors that the trials so far have shown harmless."""
+        return self._signs.harmless(float(self._usual_errors.max(initial=0)))
 
     def reach(self, way: Way, usual: Mapping[str, Usual]) -> float:
         """Return how far the inputs in `usual` can stray together, or infinity if none failed."""
@@ -103,16 +97,27 @@ class Trials:
             reached = distance
         return np.inf
 
+    def try_uneven(self, names: Iterable[str]) -> None:
+        """Move only some of the inputs' values. That sets no bound, but it shows signs."""
+        random, names = np.random.default_rng(0), list(names)
+        for share, times in _UNEVEN:
+            batch = dict(self._batch)
+            for name in names:
+                x = batch[name]
+                batch[name] = np.where(random.random(x.shape) < share, x * times, x)
+            self._passes(batch)
+
     def _passes(self, batch: Inputs) -> bool:
         try:
             errors, values, saturations = self._run(batch)
         except MatloomError:  # the bundle refuses this input, as it would the user's
             return False
-        if np.any(errors > np.maximum(self._usual_errors, TOLERATED_ERROR)):
+        no_worse = _NO_WORSE * self._usual_errors
+        if np.any(errors > np.maximum(no_worse, TOLERATED_ERROR)):
+            self._signs.add_wrong(values, saturations)
             return False
-        self._learn_of_tables(values)
-        if np.all(errors <= np.maximum(self._usual_errors, _UNNOTICED_ERROR)):
-            self._learn_of_clipping(values, saturations)
+        unnoticed = np.all(errors <= np.maximum(no_worse, _UNNOTICED_ERROR))
+        self._signs.add_accurate(values, saturations, bool(unnoticed))
         return True
 
     def _run(self, batch: Inputs) -> tuple[Array, dict[str, Any], int]:
@@ -122,50 +127,12 @@ class Trials:
         def observe(node: Node, value: Any, clipped: int) -> None:
             nonlocal saturations
             values[node.name] = value
-            saturations += clipped if node.name in self._forgiven else 0
+            saturations += clipped if node.name in self._signs.forgiven else 0
 
         result, _ = evaluate(self._graph, batch, observe)
         pairs = zip(named_outputs(result), self._exact(batch), strict=True)
         errors = [_relative_error(found, wanted) for (_, found), wanted in pairs]
         return np.array(errors), values, saturations
-
-    def _learn_of_clipping(self, values: Mapping[str, Any], saturations: int) -> None:
-        harmless, values_sent = self.harmless, 0
-        for node in self._graph.nodes:
-            if node.op == "quantize":
-                steps = ranges.steps_of(node, values)
-                values_sent += steps.size
-                if steps.size and (steps.min() < CODE_MIN or steps.max() > CODE_MAX):
-                    low, high = harmless.steps.get(node.name, (CODE_MIN, CODE_MAX))
-                    low, high = steps.min(initial=low), steps.max(initial=high)
-                    harmless.steps[node.name] = float(low), float(high)
-        harmless.saturations = max(harmless.saturations, saturations / max(values_sent, 1))
-
-    def _learn_of_tables(self, values: Mapping[str, Any]) -> None:
-        known = self.harmless.table_errors
-        for watch in self._graph.ranges.watches:
-            name = watch.value.name
-            energy, error = ranges.table_energies(values[name], watch.errors)
-            known[name] = max(known[name], float(error / max(energy, 1)))
-
-
-def _read_only_by_tables(graph: Graph) -> set[str]:
-    """Return the core's results whose clipping can be harmless, as it is in front of a tanh."""
-    readers: dict[str, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for ref in refs(node.args):
-            readers[ref.name].append(node)
-
-    def only_tables(nodes: Sequence[Node]) -> bool:
-        return all(
-            only_tables(readers[node.name])
-            if node.op in operators.MOVES
-            else node.op in ("table", "softmax")
-            for node in nodes
-        )
-
-    computed = (node.name for node in graph.nodes if node.op in operators.ARITHMETIC)
-    return {name for name in computed if only_tables(readers[name])}
 
 
 def _relative_error(found: Any, wanted: Any) -> float:

@@ -18,6 +18,8 @@ Floats = NDArray[np.float64]
 #: An error with more than this share of the signal's energy matters: 26 dB, or 5% of its size.
 #: That leaves a factor of two to the 20 dB at which an answer counts as wrong.
 TOLERATED_ERROR = 10**-2.6
+#: A measure may exceed what the exporter saw to be harmless by this factor, for chance.
+CHANCE = 2.0
 
 
 class Measures(NamedTuple):
