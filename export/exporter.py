@@ -224,6 +224,9 @@ def _layers(real: Rewriter, emitter: Emitter, scales: Scales) -> tuple[Layer, ..
     """Return the modules whose outputs survive as nodes, in the order in which they finish."""
     layers, readers = [], users(order(real.outputs))
     for (module, kind, call), value in real.followed.items():
+        offset = None
+        if value.op == "affine" and value not in readers and np.all(value["gain"] == 1):
+            value, offset = value["x"], value["bias"].reshape(-1)
         held = value["x"] if value.op == "permute" and value not in readers else value
         if not module or held not in readers or held.on_host or scales[held].ndim > 1:
             continue
@@ -233,7 +236,8 @@ def _layers(real: Rewriter, emitter: Emitter, scales: Scales) -> tuple[Layer, ..
             if scales[held].size > 1 or any(reader.op == "table" for reader in readers[held]):
                 continue
             emitter.add(value)
-        layers.append(Layer(module, kind, call, emitter.refs[value], scales[held].reshape(-1)))
+        scale = scales[held].reshape(-1)
+        layers.append(Layer(module, kind, call, emitter.refs[value], scale, offset))
     return tuple(layers)
 
 

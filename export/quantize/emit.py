@@ -19,6 +19,7 @@ from ..real.values import Array, Value, transform
 from . import lookups
 from .calibrate import Statistics
 from .embeddings import packed_rows
+from .outliers import outlier_row
 from .rounding import Rounding, fold
 from .scales import Scales
 from .sizes import Sizes
@@ -211,7 +212,7 @@ class Emitter:
             )
         if fixed.worst_sum(codes, sums) >= 1 << (fixed.SUM_BITS - 1):
             raise self._too_wide(weight.shape[1])
-        return self.node(
+        product = self.node(
             "linear",
             counted=not value["exact"],
             x=x,
@@ -219,6 +220,29 @@ class Emitter:
             bias=_vector(sums.astype(np.int64)),
             **_rescaling(steps * unit / scale),
             **({"groups": value["groups"]} if value["groups"] > 1 else {}),
+        )
+        is_plain = value["groups"] == 1 and not isinstance(stored, PackedWeights)
+        row = outlier_row(codes, steps * unit) if is_plain else None
+        if row is None or not errors[row].any():
+            return product
+        # The bias has taken back the errors' part of the mean input already.
+        taken = np.broadcast_to(drift, len(codes))[row]
+        worth = np.broadcast_to(unit / scale, len(codes))[row]
+        lost = self._one_column(x, errors[row], -taken, worth)
+        only_there = (np.arange(len(codes)) == row).astype(np.int16)
+        gains = {"gain_a": np.ones(1, np.int16), "gain_b": only_there}
+        return self.node("add", a=product, b=lost, **gains, **_rescaling(1.0))
+
+    def _one_column(self, x: Value, weight: Array, bias: float, gain: float) -> Ref:
+        """Return the codes (x @ weight + bias) * gain, with the weight rounded to 8 bits."""
+        step = np.abs(weight).max() / np.iinfo(np.int8).max
+        return self.node(
+            "linear",
+            counted=False,
+            x=x,
+            weight=np.rint(weight[None] / step).astype(np.int8),
+            bias=np.array([round(bias / step)], np.int64),
+            **_rescaling(step * gain),
         )
 
     def _too_wide(self, depth: int) -> MatloomError:

@@ -5,6 +5,7 @@ trial and not in another: a norm hides the clipping of all its values, and not t
 counts as harmless only below every size at which it came with a wrong answer.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,25 +21,19 @@ from matloom.spec.ranges import CHANCE, TOLERATED_ERROR
 class _Sign:
     """The sizes at which one sign has been seen."""
 
-    #: The driver tolerates this size in any case, so it is never the one to blame.
-    tolerated: float
     #: The size that counts as harmless, whatever the trials show.
     least: float
+    #: The driver tolerates this size in any case, so it is never the one to blame.
+    tolerated: float
     harmless: list[float] = field(default_factory=list)
     harmful: list[float] = field(default_factory=list)
 
     def most(self) -> float:
         """Return the largest size that is known to be harmless."""
-        blamed = [size for size in self.harmful if size > self.tolerated]
-        safe = [size for size in self.harmless if all(size * CHANCE < bad for bad in blamed)]
-        return max([self.least, *safe])
-
-
-def _table_sign(usual: float) -> _Sign:
-    """`usual` is the table's on the calibration. Calls like that must not warn."""
-    if usual > TOLERATED_ERROR:
-        return _Sign(usual * CHANCE, usual)
-    return _Sign(TOLERATED_ERROR, 0.0, harmless=[usual])
+        blamed = min((size for size in self.harmful if size > self.tolerated), default=math.inf)
+        # The driver adds a margin for chance, and a harmful size may be smaller by chance too.
+        safe = min(max(self.harmless, default=0.0), blamed / CHANCE**2)
+        return float(max(self.least, safe))
 
 
 class Signs:
@@ -55,15 +50,20 @@ class Signs:
         #: Forgiven results that were clipped, for each value sent.
         self._saturations = _Sign(0.0, 0.0)
         #: By watch: the ratio of its table's errors to its results.
-        self._tables = {watch: _table_sign(watch.harmless) for watch in graph.ranges.watches}
+        self._tables = {
+            watch: _Sign(watch.harmless, max(TOLERATED_ERROR, watch.harmless * CHANCE))
+            for watch in graph.ranges.watches
+        }
 
-    def add_accurate(self, values: Mapping[str, Any], saturations: int, unnoticed: bool) -> None:
-        """Take in a trial that passed. It is `unnoticed` if it lost next to nothing."""
+    def add_accurate(self, values: Mapping[str, Any]) -> None:
+        """Take in a trial whose error is tolerated."""
         for sign, size in self._table_errors(values):
             sign.harmless.append(size)
-        if unnoticed:
-            for sign, size in self._clipping(values, saturations):
-                sign.harmless.append(size)
+
+    def add_unharmed(self, values: Mapping[str, Any], saturations: int) -> None:
+        """Take in a trial that lost next to nothing by straying."""
+        for sign, size in self._clipping(values, saturations):
+            sign.harmless.append(size)
 
     def add_wrong(self, values: Mapping[str, Any], saturations: int) -> None:
         for sign, size in self._table_errors(values) + self._clipping(values, saturations):
@@ -77,12 +77,15 @@ class Signs:
         }
         # If the calibration itself is barely accurate, its tables' errors may be the reason.
         trust = TOLERATED_ERROR / max(usual_error, TOLERATED_ERROR)
+        watches = []
+        for watch, sign in self._tables.items():
+            # An error that is tolerated anyway says nothing of larger ones.
+            most = sign.most() if sign.most() > TOLERATED_ERROR else 0.0
+            watches.append(replace(watch, harmless=most * trust))
         return Ranges(
             harmless_steps={k: ends for k, ends in steps.items() if ends != (CODE_MIN, CODE_MAX)},
             harmless_saturations=self._saturations.most(),
-            watches=tuple(
-                replace(watch, harmless=sign.most() * trust) for watch, sign in self._tables.items()
-            ),
+            watches=tuple(watches),
         )
 
     def _clipping(self, values: Mapping[str, Any], saturations: int) -> list[tuple[_Sign, float]]:

@@ -116,8 +116,10 @@ class Trials:
         if np.any(errors > np.maximum(no_worse, TOLERATED_ERROR)):
             self._signs.add_wrong(values, saturations)
             return False
-        unnoticed = np.all(errors <= np.maximum(no_worse, _UNNOTICED_ERROR))
-        self._signs.add_accurate(values, saturations, bool(unnoticed))
+        if np.all(errors <= TOLERATED_ERROR):
+            self._signs.add_accurate(values)
+        if np.all(errors <= np.maximum(no_worse, _UNNOTICED_ERROR)):
+            self._signs.add_unharmed(values, saturations)
         return True
 
     def _run(self, batch: Inputs) -> tuple[Array, dict[str, Any], int]:

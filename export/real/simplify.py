@@ -1,14 +1,13 @@
 """Rewrites that save the core whole passes over a tensor."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from . import arithmetic, host, views
+from . import arithmetic, biases, host, views
 from .arithmetic import ONE, affine, channels, stored_weights
-from .values import Rule, Uses, Value, identity, order, rewrite, substitute, values_in
+from .values import Rule, Uses, Value, order, rewrite, substitute, values_in
 
 #: Operators whose result can be scaled at no cost, and the arguments that do it.
 _GAINS = {op: ("gain",) for op in ("matmul", "mul", "normalize", "embedding")} | {
@@ -30,8 +29,11 @@ class Rewriter:
         before = list(values_in(self.outputs))
         became = rewrite(self.outputs, rule)
         self.outputs = substitute(self.outputs, became)
-        self.followed = {key: _follow(value, became) for key, value in self.followed.items()}
+        self.follow(became)
         return before != list(values_in(self.outputs))
+
+    def follow(self, became: Mapping[Value, Value]) -> None:
+        self.followed = {key: _follow(value, became) for key, value in self.followed.items()}
 
     def settle(self, rule: Rule) -> None:
         # Each round can expose more to the next, but real models settle in two or three.
@@ -45,6 +47,8 @@ def _follow(value: Value, became: Mapping[Value, Value]) -> Value:
         return became[value]
     if value.op in views.VIEWS:
         return views.repeat_view(value, _follow(value["x"], became))
+    if value.op == "affine":
+        return value.replace(x=_follow(value["x"], became))
     return value
 
 
@@ -53,8 +57,11 @@ def simplify(graph: Rewriter) -> None:
     graph.apply(lambda value, _: _widen_small_table(value, tied))
     graph.apply(_sliced_on_host)
     graph.settle(_fold)
+    shifted: dict[Value, Value] = {}
+    graph.apply(lambda value, uses: biases.into_branch(value, uses, shifted))
+    graph.follow(shifted)
     stored = stored_weights(order(graph.outputs))
-    graph.apply(lambda value, uses: _affine_into_linear(value, uses, stored))
+    graph.apply(lambda value, uses: biases.into_linear(value, uses, stored))
 
 
 def _sliced_on_host(value: Value, uses: Uses) -> Value | None:
@@ -64,36 +71,6 @@ def _sliced_on_host(value: Value, uses: Uses) -> Value | None:
     if any(reader.op == "host.slice" for reader in uses.get(views.beneath(source), ())):
         return views.send(source, "input")
     return None
-
-
-def _affine_into_linear(value: Value, uses: Uses, stored: Counter[Any]) -> Value | None:
-    """Drop an `affine` that only linear layers read, as after a norm: they can do it."""
-
-    def only_linear(x: Value) -> bool:
-        return all(
-            reader.op == "linear" or (views.keeps_channels(reader) and only_linear(reader))
-            for reader in uses.get(x, ())
-        )
-
-    if value.op != "linear" or value["groups"] > 1:
-        return None
-    between, x = [], value["x"]
-    while x.op in views.VIEWS and views.keeps_channels(x):
-        between.append(x)
-        x = x["x"]
-    if x.op != "affine" or not only_linear(x):
-        return None
-    weight, gain = value["weight"], x["gain"]
-    if gain.size > 1:
-        if value["exact"] or stored[identity(weight)] > 1:
-            return None
-        weight, gain = weight * gain.astype(np.float32), ONE
-    inner = x["x"]
-    for view in reversed(between):
-        inner = views.repeat_view(view, inner)
-    shift = np.einsum("nk,k->n", value["weight"], np.broadcast_to(x["bias"], x.shape[-1:]))
-    bias = channels(value["bias"] + value["gain"] * shift)
-    return value.replace(x=inner, weight=weight, gain=channels(value["gain"] * gain), bias=bias)
 
 
 def _widen_small_table(value: Value, tied: list[Any]) -> Value | None:

@@ -170,7 +170,8 @@ class _Tally:
         for layer, meter in self._layers.items():
             codes = values[layer.value.name]
             if alike := [tensor for tensor in captured[layer] if tensor.shape == codes.shape]:
-                ours = (codes * layer.scale).reshape(codes.shape)
+                offset = 0 if layer.offset is None else layer.offset
+                ours = (codes * layer.scale + offset).reshape(codes.shape)
                 meter.add(_closest(alike, ours), ours, real=padding.real(ours.shape))
                 peak = np.abs(codes, dtype=np.int32).max(initial=self._peaks[layer])
                 self._peaks[layer] = min(int(peak), fixed.CODE_MAX)

@@ -69,6 +69,8 @@ class Layer:
     value: Ref
     #: The real value of one code: one number, or one for each channel of the last axis.
     scale: NDArray[np.float64]
+    #: What the module's output has besides, where the graph adds a bias in another place.
+    offset: NDArray[np.float64] | None = None
 
 
 @dataclass(frozen=True)

@@ -308,6 +308,14 @@ def _check_layer(layer: Layer, kinds: Mapping[str, str], widths: Mapping[str, in
         and (layer.scale.size == 1 or widths[layer.value.name] in (None, layer.scale.size)),
         f"the layer {layer.module!r:.80} does not name codes and their scale",
     )
+    if (offset := layer.offset) is not None:
+        _require(
+            isinstance(offset, np.ndarray)
+            and offset.dtype == np.float64
+            and offset.ndim == 1
+            and (offset.size == 1 or widths[layer.value.name] in (None, offset.size)),
+            f"the layer {layer.module!r:.80} has an offset that does not fit its codes",
+        )
 
 
 def _check_ranges(graph: Graph) -> None:

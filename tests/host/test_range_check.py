@@ -49,6 +49,12 @@ def normal(*shape):
     pixels=(lambda: nn.Linear(8, 4), positive(8), lambda x: x * 255, "'input' was clipped"),
     zeros_in_a_logarithm=(logarithm, positive(8), lambda x: x * (x > 0.3), "too steep"),
     a_tenth_in_a_cube=(generalized_mean, normal(24, 16), lambda x: x / 10, "square below"),
+    outliers_in_a_norm=(
+        lambda: Function(nn.functional.normalize),
+        positive(16),
+        lambda x: x * torch.tensor([10.0] + [1.0] * 15),
+        "'input' was clipped",
+    ),
     a_hundredth_in_a_square=(energy, normal(4, 16), lambda x: x / 100, "square below"),
     a_longer_sum=(
         lambda: Function(lambda x: x.sum(1)),
@@ -93,6 +99,15 @@ def test_an_unusual_input_that_is_answered_rightly_does_not_warn(case):
     model = make()
     net = device("emu").load(matloom.export_model(model, torch.randn(32, 6, 8)))
     assert accuracy(net, model, stray(torch.randn(8, 6, 8))) > 30
+
+
+@pytest.mark.parametrize("width", [16, 24, 64])
+def test_a_norm_of_equal_values_is_zero(width):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Tanh(), nn.LayerNorm(width))
+    net = device("emu").load(matloom.export_model(model, torch.rand(64, width)))
+    with warnings.catch_warnings(action="ignore"):
+        assert not net(torch.rand(40, 1).expand(40, width)).any()
 
 
 def test_the_one_input_of_two_that_strayed_is_named():
@@ -140,7 +155,12 @@ def test_the_command_warns_once(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 400), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds",
+    [
+        (*range(8), 52, 93, 188, 189, 199, 238),
+        pytest.param(range(8, 400), marks=pytest.mark.slow),
+    ],
+    ids=["few", "many"],
 )
 def test_random_models_are_never_wrong_in_silence(seeds):
     calls = [call for seed in seeds for call in straying.calls(seed)]

@@ -1,8 +1,12 @@
 """Damaged ONNX files: each gives an error that says so, or a bundle that is right."""
 
+import multiprocessing
 import random
+import resource
+import time
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -14,6 +18,8 @@ from matloom.export.onnx.operators import OPERATORS
 from tests.export.onnx import onnx_files
 
 NUMBERS = (-(1 << 63), -7, -1, 0, 1, 2, 3, 1000, 1 << 31, 1 << 40, (1 << 63) - 1)
+#: The caps on one file. Past them the system stops the process, or gives it no more memory.
+CPU_SECONDS, MEMORY_BYTES = 120, 4 << 30
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +98,17 @@ def outcome(path, content, x, seed):
     return "bundle"
 
 
+def capped_outcome(*arguments):
+    """In a process of its own: return the outcome, its CPU seconds, and the peak memory so far."""
+    start = time.process_time()
+    caps = {resource.RLIMIT_CPU: int(start) + CPU_SECONDS, resource.RLIMIT_DATA: MEMORY_BYTES}
+    for kind, cap in caps.items():
+        resource.setrlimit(kind, (cap, resource.getrlimit(kind)[1]))
+    torch.set_num_threads(1)
+    result = outcome(*arguments)
+    return result, time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 @pytest.mark.parametrize(
     "seeds",
     [
@@ -101,6 +118,9 @@ def outcome(path, content, x, seed):
 )
 def test_a_damaged_file_is_refused_or_exports_as_it_is_written(originals, seeds, tmp_path):
     path = tmp_path / "m.onnx"
-    counts = Counter(outcome(path, *originals[seed % len(originals)], seed) for seed in seeds)
-    print(dict(counts))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(capped_outcome, path, *originals[n % len(originals)], n) for n in seeds]
+        outcomes, seconds, peaks = zip(*(job.result() for job in jobs), strict=True)
+    counts = Counter(outcomes)
+    print(f"{dict(counts)}; at most {max(seconds):.1f} CPU s and {max(peaks)} KiB")
     assert counts["refused"] > counts["bundle"] > 0
