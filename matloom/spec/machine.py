@@ -115,8 +115,9 @@ ETHERNET = LinkSpec(
     window_bytes=datagrams.QUEUE_WORDS * datagrams.WORD_BYTES * 15 // 16,
     networked=True,
 )
-#: Measured on the RTL: the cycles that the link's endpoint takes for a byte of a long transfer.
-_ENDPOINT_CYCLES = 2.45
+#: Measured on the RTL: the cycles that the link's endpoint takes for a byte of a long transfer,
+#: without its round trip. That is 2.4 toward the board, and 2.2 from it.
+_ENDPOINT_CYCLES = 2.3
 
 
 def ethernet_at(clock_mhz: int) -> LinkSpec:
