@@ -17,8 +17,8 @@ from matloom.support.errors import CapacityError
 from tests.host import test_schedule
 
 QUICK_SEEDS = 8
-#: These networks pool, add or scale rows whose width is free, which takes the vector unit.
-FREE_ROWS = {11, 12, 24, 31, 34, 38, 47}
+#: This network averages before any layer fixes its number of channels, which takes the vector unit.
+FREE_ROWS = {31}
 SMALL = {"vector": False, "weight_bits": 8, "accumulator_bits": 32, "memory": "sram"}
 ODD = {"block_rows": 9, "scratchpad_bytes": 2048, "memory_bytes": 1 << 21}
 ODD_CORES = [
@@ -103,6 +103,14 @@ def test_random_networks_equal_the_graph(seed):
             continue
         with pytest.raises(CapacityError, match="needs the vector unit"):
             assert_exact(bundle, loud, target, core)
+
+
+def test_a_small_core_adds_a_signal_of_any_length_to_its_convolution():
+    torch.manual_seed(0)
+    model = nn.Sequential(Added(nn.Conv1d(4, 4, 3, padding=1))).eval()
+    bundle = matloom.export_model(model, torch.randn(8, 4, 20))
+    for length in (1, 7, 33):
+        assert_exact(bundle, torch.randn(2, 4, length), "verilator", PRESETS["icebreaker"])
 
 
 def lenet(last):

@@ -24,6 +24,7 @@ from .rounding import Rounding, fold
 from .scales import Scales
 from .sizes import Sizes
 from .small_cores import small_gain
+from .weights import narrow_steps, row_steps
 
 
 def _vector(parameter: Any) -> Array:
@@ -225,25 +226,19 @@ class Emitter:
         row = outlier_row(codes, steps * unit) if is_plain else None
         if row is None or not errors[row].any():
             return product
-        # The bias has taken back the errors' part of the mean input already.
-        taken = np.broadcast_to(drift, len(codes))[row]
-        worth = np.broadcast_to(unit / scale, len(codes))[row]
-        lost = self._one_column(x, errors[row], -taken, worth)
+        # The layer's bias has taken back the drift already.
+        offset, gain = (np.broadcast_to(each, len(codes))[row] for each in (-drift, unit / scale))
+        lost = self._one_column(x, errors[row : row + 1], offset, gain)
         only_there = (np.arange(len(codes)) == row).astype(np.int16)
         gains = {"gain_a": np.ones(1, np.int16), "gain_b": only_there}
         return self.node("add", a=product, b=lost, **gains, **_rescaling(1.0))
 
-    def _one_column(self, x: Value, weight: Array, bias: float, gain: float) -> Ref:
-        """Return the codes (x @ weight + bias) * gain, with the weight rounded to 8 bits."""
-        step = np.abs(weight).max() / np.iinfo(np.int8).max
-        return self.node(
-            "linear",
-            counted=False,
-            x=x,
-            weight=np.rint(weight[None] / step).astype(np.int8),
-            bias=np.array([round(bias / step)], np.int64),
-            **_rescaling(step * gain),
-        )
+    def _one_column(self, x: Value, weight: Array, bias: Array, gain: Array) -> Ref:
+        """Return the codes (x @ weight.T + bias) * gain, by 8-bit weights that suit any core."""
+        step = np.maximum(row_steps(weight, 8)[0], narrow_steps(weight, bias))
+        codes, sums = np.rint(weight / step).astype(np.int8), np.rint(bias / step).astype(np.int64)
+        rescaling = _rescaling(step * gain)
+        return self.node("linear", counted=False, x=x, weight=codes, bias=sums, **rescaling)
 
     def _too_wide(self, depth: int) -> MatloomError:
         return MatloomError(

@@ -79,7 +79,8 @@ class Scales:
         uniform = self._for_tables(group, tables) if tables else self._uniform(group, HEADROOM)
 
         for reader in group.readers:
-            if _centres(reader) and group.sources == [reader["b"]]:
+            # A row that is joined to a later value has no scale yet.
+            if _centres(reader) and group.sources == [reader["b"]] and reader["a"] in self._scales:
                 return self._for_mean(reader, uniform)
         if any(reader in self._mixed for reader in group.readers):
             # The next layer's weights take on these scales, so all parts need the same headroom.

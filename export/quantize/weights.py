@@ -47,12 +47,17 @@ def row_steps(weight: Array, bits: int, coarsest: ArrayLike = 0.0) -> tuple[Arra
     return steps, exact
 
 
-def narrowed(weight: Array, steps: Array, exact: Array, bias: Array) -> Array:
-    """Coarsen the steps a little if that keeps every sum within the 32 bits of a small core.
+def narrow_steps(weight: Array, bias: ArrayLike) -> Array:
+    """Return the finest steps at which no sum can exceed 32 bits.
 
     `bias` is in the units of the weights times one input code.
     """
-    needed = (np.abs(weight).sum(axis=1) + np.abs(bias) / CODE_MAX) / _NARROW_TOTAL
+    return np.asarray((np.abs(weight).sum(axis=1) + np.abs(bias) / CODE_MAX) / _NARROW_TOTAL)
+
+
+def narrowed(weight: Array, steps: Array, exact: Array, bias: Array) -> Array:
+    """Coarsen the steps a little if that keeps every sum within the 32 bits of a small core."""
+    needed = narrow_steps(weight, bias)
     affordable = np.all(needed <= steps * np.where(exact, 1.0, _NARROW_COST))
     return np.maximum(steps, needed) if affordable else steps
 

@@ -181,8 +181,13 @@ class _Lowering:
             self.downloads[name] = view
 
     def _lower(self, node: Node) -> View:
-        if node.name in self.constants.sliding:
-            return self._sliding(self.constants.sliding[node.name])
+        if layer := self.constants.sliding.get(node.name):
+            inputs = [self._view(source) for source in layer.sources]
+            if layer.axes or layer.channels > 1:
+                return self._sliding(layer, inputs)
+            # One channel's weights serve rows of any width, a code at a time.
+            codes = [x.through(np.expand_dims, -1) for x in inputs]
+            return self._sliding(layer, codes).through(np.squeeze, -1)
         if node.op in operators.VIEWS:
             if self.uses[source := node.args["x"].name] == 1 and source in self.fusible:
                 self.fusible[node.name] = self.fusible[source]
@@ -270,9 +275,8 @@ class _Lowering:
             raise ValueError(f"it gets shape {x.shape} and takes (..., {depth})")
         return self._compute((*x.shape[:-1], cols), [x])
 
-    def _sliding(self, layer: Sliding) -> View:
+    def _sliding(self, layer: Sliding, inputs: Sequence[View]) -> View:
         node, constants = self.node, self.constants
-        inputs = [self._view(source) for source in layer.sources]
         x = inputs[0] if layer.axes else self._stacked(inputs, layer.channels)
         out = self._new(result_shape(layer, x))
         if not out.array.size:

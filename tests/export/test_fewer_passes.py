@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import matloom
-from tests.export.checks import decibels, device, leaves, run
+from tests.export.checks import Function, check, decibels, device, leaves, run
 
 
 def post_norm_blocks():
@@ -33,3 +33,11 @@ def test_layers_whose_bias_moved_are_compared_with_it(tmp_path):
     layers = {each.name: each for each in matloom.compare(model, net, torch.randn(2, 6, 16)).layers}
     for name in ("0.norm1", "0.linear2", "0.norm2", "1.norm1", "1.linear2"):
         assert layers[name].ser > 35, name
+
+
+def test_a_norm_whose_row_is_also_joined_to_its_result():
+    torch.manual_seed(0)
+    check(
+        Function(lambda x, norm: torch.cat([x, norm(x)], 1), norm=nn.LayerNorm(8)),
+        torch.randn(32, 3, 8),
+    )

@@ -29,8 +29,9 @@ def on_the_array(pool: Sliding) -> Sliding:
 
 def stand_in(node: Node, patterns: Patterns) -> Sliding | None:
     args, channels = node.args, (patterns.shapes.get(node.name) or (None,))[-1]
-    if not channels:
-        return None
+    if node.op == "matmul":
+        return _total_of_rows(node, patterns, channels) if channels else None
+    channels = channels or _parameter_width(node)
     match node.op:
         case "add":
             gains = args["gain_a"], args["gain_b"]
@@ -42,9 +43,13 @@ def stand_in(node: Node, patterns: Patterns) -> Sliding | None:
             return replace(both, largest=True)
         case "table" if not _follows_arithmetic(node, patterns):
             return _weighted((args["x"],), [1], Channels(), channels)
-        case "matmul":
-            return _total_of_rows(node, patterns, channels)
     return None
+
+
+def _parameter_width(node: Node) -> int:
+    """For rows of a free width: 1, so that each code is a row, unless its parameters tell it."""
+    parameters = (arg for name, arg in node.args.items() if name != "table")
+    return max((arg.size for arg in parameters if isinstance(arg, np.ndarray)), default=1)
 
 
 def _weighted(
