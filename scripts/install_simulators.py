@@ -80,7 +80,7 @@ def provide(folder: Path, channel: str) -> list[str]:
     return problems(folder)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("channel", help="conda-forge, or the address of a mirror of it")
@@ -94,8 +94,14 @@ def main() -> None:
             f"conda-forge as CHANNEL=URL, or put both programs on PATH and delete {folder}. "
             "`make demo` needs neither."
         )
-        sys.exit("\n".join(["Installing them failed.", *faults, remedy]))
+        print("Installing them failed.", *faults, remedy, sep="\n", file=sys.stderr)
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
-    main()
+    status = main()
+    # rattler's threads cannot be stopped, and can crash an interpreter that is shutting down
+    # (pyo3-async-runtimes, issue 40). So leave without a shutdown.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -53,7 +53,7 @@ def normal(*shape):
         lambda: Function(nn.functional.normalize),
         positive(16),
         lambda x: x * torch.tensor([10.0] + [1.0] * 15),
-        "'input' was clipped",
+        "'inputs_0' was clipped",
     ),
     a_hundredth_in_a_square=(energy, normal(4, 16), lambda x: x / 100, "square below"),
     a_longer_sum=(
