@@ -24,6 +24,9 @@ _MOST_CHANCE = 0.6
 #: the best doubt was this multiple of the root of the share of chance, within these limits.
 _DOUBT_FOR_CHANCE = 1.5
 _LEAST_DOUBT, _MOST_DOUBT = 0.05, 0.85
+#: A calibration of this many rows, and this many for each term, lacks few directions. It gets only
+#: a share of the doubt, which is still over the 0.01 that is usual for large calibrations.
+_AMPLE_ROWS, _AMPLE_ROWS_A_TERM, _AMPLE_DOUBT = 4096, 8, 0.25
 #: Without noise, a quiet term would take on huge errors to make good those of a loud one.
 _NOISE = 0.01
 #: A term with less than this share of the mean energy counts as silent.
@@ -64,6 +67,8 @@ class Compensation:
         if chance > _MOST_CHANCE:
             return None
         doubt = np.clip(_DOUBT_FOR_CHANCE * np.sqrt(max(chance, 0)), _LEAST_DOUBT, _MOST_DOUBT)
+        if len(rows) >= max(_AMPLE_ROWS, _AMPLE_ROWS_A_TERM * len(terms)):
+            doubt *= _AMPLE_DOUBT
         correlations *= 1 - float(doubt)
         np.fill_diagonal(correlations, self.energy[terms] / self._seen[terms])
         # NumPy would work in double precision, which takes twice the time and the memory.
