@@ -254,6 +254,7 @@ class _Attempts:
             sum_bits=quantized.rounding.sum_bits,
             curves=quantized.curves,
             remainders=emitter.remainders,
+            exact_gains=emitter.exact_gains,
             tolerance=self._options.least_accuracy_of_calls,
         )
 

@@ -15,7 +15,7 @@ from matloom.spec.model.graph import Ref
 
 from ..real.values import Array
 from . import lookups
-from .gains import full_gains
+from .gains import Gains, full_gains
 from .lookups import Function, Tabulated
 
 
@@ -43,6 +43,8 @@ class Circuit:
 
     def __init__(self, node: Callable[..., Ref], noted: dict[str, Tabulated]) -> None:
         self.node, self.lookups = node, noted
+        #: `Graph.exact_gains`, of the nodes so far.
+        self.exact_gains: dict[str, Array] = {}
 
     def table(self, x: Ref, lookup: Tabulated, sample: Array) -> Scaled:
         """Fit a table to a `sample` of the real values of its operand."""
@@ -68,10 +70,15 @@ class Circuit:
         return self.node("affine", x=x, bias=np.zeros(1, np.int64), **unit)
 
     def add(self, a: Scaled, b: Scaled, scale: Any) -> Scaled:
-        gain_a, gain_b, factor = full_gains(a.scale / scale, b.scale / scale)
-        gains = {"gain_a": vector(gain_a), "gain_b": vector(gain_b)}
-        ref = self.node("add", counted=False, a=a.ref, b=b.ref, **gains, **rescaling(factor))
-        return Scaled(ref, scale)
+        gains = full_gains(a.scale / scale, b.scale / scale)
+        return Scaled(self.weighted_sum(a.ref, b.ref, gains, counted=False), scale)
+
+    def weighted_sum(self, a: Ref, b: Ref, gains: Gains, counted: bool = True) -> Ref:
+        integers = {"gain_a": vector(gains.a), "gain_b": vector(gains.b)}
+        ref = self.node("add", counted=counted, a=a, b=b, **integers, **rescaling(gains.factor))
+        if gains.exact is not None:
+            self.exact_gains[ref.name] = gains.exact.astype(np.float32)
+        return ref
 
     def mul(self, a: Scaled, b: Scaled, scale: Any) -> Scaled:
         factor = rescaling(a.scale * b.scale / scale)

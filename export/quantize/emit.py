@@ -72,6 +72,7 @@ class Emitter:
         #: By node: what each table stands for.
         self.lookups: dict[str, Tabulated] = {}
         self._circuit = Circuit(self.node, self.lookups)
+        self.exact_gains = self._circuit.exact_gains
         #: The tables that a function such as 1 / x is the sum of, each at a scale of its own.
         self.shrinking_terms: dict[Value, list[Scaled]] = {}
 
@@ -152,9 +153,8 @@ class Emitter:
 
     def _add(self, value: Value, scale: Array) -> Ref:
         worths = (self._scales[value[name]] * value[f"gain_{name}"] / scale for name in "ab")
-        gain_a, gain_b, factor = self._gains(value, *worths)
-        gains = {"gain_a": vector(gain_a), "gain_b": vector(gain_b)}
-        return self.node("add", a=value["a"], b=value["b"], **gains, **rescaling(factor))
+        a, b = self.refs[value["a"]], self.refs[value["b"]]
+        return self._circuit.weighted_sum(a, b, self._gains(value, *worths))
 
     def _affine(self, value: Value, scale: Array) -> Ref:
         unit = self._scales[value["x"]] * value["gain"] / (1 << fixed.AFFINE_POINT)

@@ -25,6 +25,8 @@ _GAIN_OF_A_PASS = 127
 #: A state that keeps all but a share `leak` of itself settles at its input times 1 / leak. That
 #: value may be off by this share, which is 60 dB. That is worth 13 dB at a leak of 0.001.
 _STATE_PRECISION = 1e-3
+#: A gain that is off by this share leaves its operand 40 dB, where the other operand is zero.
+_NOTABLE_ROUNDING = 0.01
 
 
 class Gains(NamedTuple):
@@ -32,6 +34,8 @@ class Gains(NamedTuple):
     b: Array
     #: What the multiplier and the shift stand for.
     factor: Array
+    #: Both gains before they were rounded, if that changed one notably. See `Graph.exact_gains`.
+    exact: Array | None
 
 
 class AddGains:
@@ -76,8 +80,11 @@ def _pairs(worth_a: Array, worth_b: Array) -> tuple[Array, Array]:
 
 
 def _rounded(worths: Array, factor: Array) -> Gains:
-    gain_a, gain_b = np.rint(worths / factor[:, None]).astype(np.int16).T
-    return Gains(gain_a, gain_b, factor)
+    exact = worths.T / factor
+    rounded = np.rint(exact)
+    is_notable = (np.abs(rounded - exact) > _NOTABLE_ROUNDING * np.abs(exact)).any()
+    gain_a, gain_b = rounded.astype(np.int16)
+    return Gains(gain_a, gain_b, factor, exact if is_notable else None)
 
 
 def _search(worths: Array, larger: Array, tolerated: float) -> Array:

@@ -21,7 +21,7 @@ from ..real import views
 from ..real.arithmetic import stored_weight
 from ..real.asymptotes import Asymptotes, Form, asymptotes_of
 from ..real.squares import SumOfSquares, sum_of_squares
-from ..real.values import Value, order
+from ..real.values import Value
 from .losses import Cause, Losses, Source
 from .prices import ARRAY_COLUMNS
 
@@ -124,9 +124,7 @@ class Candidates:
         elif self._given.is_one_table(table):
             if parts and self._range(table["x"]) > WIDEST_UNCLIPPED * parts.limit:
                 yield Candidate(self._zoom(table, parts), segments)
-            elif self._curves.keys().isdisjoint(order(table["x"])):
-                # After another curve, as in a root of a mean of cubes, the calibration would then
-                # pass while faint inputs, which that curve has lost, come back wrong unnoticed.
+            else:
                 yield Candidate((Remedy(RemedyKind.TWO_TABLES, table),), segments)
 
     def _zoom(self, table: Value, parts: Asymptotes) -> tuple[Remedy, ...]:

@@ -179,8 +179,9 @@ class Steps:
         return _most_recent(self._encoders, key)
 
     def _graph(self, nodes: Sequence[Node]) -> Graph:
-        curves = {n.name: self.model.graph.curves[n.name] for n in nodes if n.op == "table"}
-        return Graph((), tuple(nodes), None, curves=curves)
+        whole = self.model.graph
+        curves = {n.name: whole.curves[n.name] for n in nodes if n.op == "table"}
+        return Graph((), tuple(nodes), None, curves=curves, exact_gains=whole.exact_gains)
 
 
 def shapes_of(source: Arrays) -> Hashable:

@@ -96,6 +96,25 @@ def test_a_logarithm_of_less_than_a_step_is_still_refused():
     assert caught.value.samples == [7]
 
 
+@pytest.mark.parametrize("loudness", [0, 0.001, 0.03])
+def test_a_root_of_cubes_too_faint_for_any_gain_is_refused(loudness):
+    def pooled(x):
+        return nn.functional.normalize(x.clamp(min=1e-6).pow(3).mean(1).pow(1 / 3), dim=-1)
+
+    bundle = matloom.export_model(Function(pooled), torch.randn(32, 6, 16).mul(0.5).exp())
+    assert bundle.graph.exact_gains
+    with pytest.raises(matloom.RangeError):
+        device("emu").load(bundle)(torch.rand(1, 6, 16) * loudness)
+
+
+def test_a_faint_term_that_a_norm_magnifies_is_right_or_refused():
+    model = Function(lambda x, y: nn.functional.layer_norm(x + 1e-5 * y, (16,), eps=1e-20))
+    x, y = torch.randn(2, 64, 16)
+    net = device("emu").load(matloom.export_model(model, (x, y)))
+    with pytest.raises(matloom.RangeError):
+        net(x[:1] * 0, y[:1])
+
+
 def test_a_keyword_spotter_computes_its_own_spectrogram():
     layers = nn.Conv1d(8, 16, 3), nn.BatchNorm1d(16, momentum=None), nn.ReLU()
     head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 6)

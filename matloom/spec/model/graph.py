@@ -138,6 +138,10 @@ class Graph:
     curves: Mapping[str, Curve] = field(default_factory=dict)
     #: By the name of a `linear` node, in a small model. They too are only for measuring calls.
     remainders: Mapping[str, Remainder] = field(default_factory=dict)
+    #: By the name of an `add` in which one operand is worth so little that its gain is a few units,
+    #: or none: a row for each gain, unrounded. The core loses under a code by that, but a root or a
+    #: norm can make much of it, so `real.evaluate` must not lose it too.
+    exact_gains: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     #: The accuracy, in decibels, below which the driver takes a call's answer to be wrong.
     tolerance: float = TOLERANCE
     #: How many arguments a call passes by position, if that changes the model's answer. It does

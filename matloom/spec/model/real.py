@@ -32,6 +32,8 @@ def evaluate(
         args = substitute(node.args, lambda ref: values[ref.name])
         if node.name in graph.curves:
             args["table"] = graph.curves[node.name]
+        if node.name in graph.exact_gains:
+            args["gain_a"], args["gain_b"] = graph.exact_gains[node.name]
         if with_remainders and (remainder := graph.remainders.get(node.name)):
             args["weight"] = args["weight"] + remainder.weight.astype(np.float32)
             args["bias"] = args["bias"] + remainder.bias

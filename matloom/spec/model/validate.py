@@ -283,6 +283,13 @@ def check_measuring(graph: Graph) -> None:
         and all(_is_remainder(x, layers.get(name)) for name, x in graph.remainders.items()),
         "a remainder does not fit its layer",
     )
+    sums = {node.name for node in expanded(graph).nodes if node.op == "add"}
+    _require(
+        _is_named(graph.exact_gains)
+        and set(graph.exact_gains) <= sums
+        and all(is_array(pair, "f", 2) and len(pair) == 2 for pair in graph.exact_gains.values()),
+        "an exact gain does not fit its addition",
+    )
     is_number = isinstance(graph.tolerance, float) and not np.isnan(graph.tolerance)
     _require(is_number, "its tolerance is not a number")
 
