@@ -1,6 +1,7 @@
 """Chat, several prompts at once and 4-bit weights, on one tiny Llama with a chat template."""
 
 import io
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -246,3 +247,12 @@ def test_a_message_stays_text():
 def test_the_command_names_what_it_lacks(cli, folder, words, cause):
     result = cli("generate", folder / "model.loom", *words)
     assert result.status == 2 and cause in result.err
+
+
+def test_a_kept_template_goes_on_after_a_conversation_that_it_refused():
+    source = "{{ messages[0].content or raise_exception('Say something') }}"
+    with closing(chat.TemplateProcess(ChatTemplate(source, {}))) as process:
+        assert process.render([said("a\nb")]) == ["a\nb"]
+        with pytest.raises(matloom.MatloomError, match="Say something"):
+            process.render([said("")])
+        assert process.render([said("c"), said("d")]) == ["c", "d"]

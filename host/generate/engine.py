@@ -86,6 +86,14 @@ class TextEngine:
         fits = texts * request.cells <= self._cache.capacity and texts <= self._most_texts
         return fits and texts * pages <= self._cache.source_pages
 
+    def would_start(self, request: TextRequest) -> bool:
+        """Tell whether a text could run beside all those that the engine has, and need not wait."""
+        requests = [request, *(text.request for text, _ in self._waiting)]
+        requests += [running.text.request for running in self._running]
+        pages = sum(ceil_div(self._source(each).length, PAGE) for each in requests)
+        fits = sum(each.cells for each in requests) <= self._cache.capacity
+        return fits and len(requests) <= self._most_texts and pages <= self._cache.source_pages
+
     def add(self, request: TextRequest) -> Text:
         """Queue a text. A request that could never run is refused here, and harms no other."""
         if not (request.ids or request.settings.decoder_start):

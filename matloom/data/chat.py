@@ -4,7 +4,10 @@ import importlib
 import json
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -38,23 +41,73 @@ class ChatTemplate:
         self, conversations: Sequence[Sequence[Message]], tools: Sequence[Any] | None = None
     ) -> list[str]:
         """Return the prompt of each conversation, up to the start of the assistant's next turn."""
+        with closing(TemplateProcess(self)) as process:
+            return process.render(conversations, tools)
+
+
+class TemplateProcess:
+    """Renders a template in a process of its own, which can be stopped whatever it loops over.
+
+    Starting the process takes far longer than a conversation does, so it is kept until `close`.
+    Threads take turns.
+    """
+
+    def __init__(self, template: ChatTemplate) -> None:
         importlib.import_module("jinja2")  # so that the commands can name the missing package
+        self._template = asdict(template)
+        self._process: subprocess.Popen[str] | None = None
+        self._lock = threading.RLock()
+
+    def render(
+        self, conversations: Sequence[Sequence[Message]], tools: Sequence[Any] | None = None
+    ) -> list[str]:
+        """Do what `ChatTemplate.render` does."""
         try:
             given = {"conversations": conversations, "tools": tools}
-            job = json.dumps(asdict(self) | given, default=dict)
+            job = json.dumps(self._template | given, default=dict)
         except (TypeError, ValueError) as error:
             raise MatloomError(f"A message must hold only text and numbers: {error}.") from error
-        # A process of its own can be stopped, whatever the template loops over.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("chat_sandbox.py"))]
+        with self._lock:
+            try:
+                reply = self._ask(job)
+            except BaseException:
+                self.close()  # Its next line might answer this job, and not the next.
+                raise
+        if "error" in reply:
+            raise _failure(reply["error"][:300])
+        return [str(prompt) for prompt in reply["prompts"]]
+
+    def close(self) -> None:
+        with self._lock:
+            process, self._process = self._process, None
+            if process:
+                process.kill()
+                process.communicate()
+
+    def _ask(self, job: str) -> Any:
+        process = self._running_process()
+        assert process.stdin and process.stdout
+        deadline = time.monotonic() + _MOST_SECONDS
+        timer = threading.Timer(_MOST_SECONDS, process.kill)
+        timer.start()
         try:
-            done = subprocess.run(
-                command, input=job, capture_output=True, encoding="utf-8", timeout=_MOST_SECONDS
+            print(job, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+        except (OSError, ValueError) as error:
+            is_late = time.monotonic() >= deadline
+            cause = f"it ran for over {_MOST_SECONDS} seconds" if is_late else "it was stopped"
+            raise _failure(cause) from error
+        finally:
+            timer.cancel()
+
+    def _running_process(self) -> "subprocess.Popen[str]":
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            command = [sys.executable, "-P", str(Path(__file__).with_name("chat_sandbox.py"))]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8"
             )
-        except subprocess.TimeoutExpired as error:
-            raise _failure(f"it ran for over {_MOST_SECONDS} seconds") from error
-        if done.returncode:
-            raise _failure(done.stderr.strip().rpartition("\n")[2][:300] or "it was stopped")
-        return [str(prompt) for prompt in json.loads(done.stdout)]
+        return self._process
 
 
 def checked_message(message: Any) -> Message:

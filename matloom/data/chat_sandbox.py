@@ -1,10 +1,13 @@
 """A program that renders a chat template, with the names that transformers gives templates.
 
-It reads the template and the conversations as JSON, and writes the prompts as JSON.
+Each line that it reads is JSON, with a template and conversations. It answers with a line of JSON,
+which has the prompts or an error.
 """
 
 import contextlib
+import functools
 import json
+import signal
 import sys
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -37,14 +40,19 @@ def _as_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **allowed)
 
 
-def _render(job: dict[str, Any]) -> list[str]:
+@functools.cache
+def _compiled(source: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _as_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    template = environment.from_string(job["source"])
+    return environment.from_string(source)
+
+
+def _render(job: dict[str, Any]) -> list[str]:
+    template = _compiled(job["source"])
     variables = job["variables"] | {"add_generation_prompt": True, "documents": None}
     variables["tools"] = job["tools"]
     prompts = [template.render(variables, messages=each) for each in job["conversations"]]
@@ -53,9 +61,18 @@ def _render(job: dict[str, Any]) -> list[str]:
     return prompts
 
 
+def _reply(line: str) -> dict[str, Any]:
+    try:
+        return {"prompts": _render(json.loads(line))}
+    except Exception as error:  # A template can raise anything.
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
 if __name__ == "__main__":
     with contextlib.suppress(ImportError, ValueError):  # Not every system has this limit.
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
-    json.dump(_render(json.load(sys.stdin)), sys.stdout)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the program that started this one.
+    for line in sys.stdin:
+        print(json.dumps(_reply(line)), flush=True)

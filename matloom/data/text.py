@@ -88,9 +88,7 @@ class Tokenizer:
         self, samples: Sequence[Sample], cut: bool = True, marks: bool = True
     ) -> list[NDArray[np.int32]]:
         """Return the ids, token types and mask of each sample, as three rows."""
-        backend = self._new_backend()
-        if cut and self.max_length:
-            backend.enable_truncation(self.max_length, direction=self.cut_side)
+        backend = self._cutting_backend if cut and self.max_length else self._backend
         texts = [
             self.prefix + each if isinstance(each, str) else (self.prefix + each[0], each[1])
             for each in samples
@@ -132,6 +130,12 @@ class Tokenizer:
     @cached_property
     def _backend(self) -> Any:
         return self._new_backend()
+
+    @cached_property
+    def _cutting_backend(self) -> Any:
+        backend = self._new_backend()
+        backend.enable_truncation(self.max_length, direction=self.cut_side)
+        return backend
 
     def _new_backend(self) -> Any:
         try:

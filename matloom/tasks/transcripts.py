@@ -26,8 +26,9 @@ class Transcript:
         options: Options,
     ) -> None:
         """`request` is that of the first window."""
-        self._text = engine.add(request)
-        self.tokens, self.stop_reason = 0, self._text.stop_reason
+        #: The text of the latest window.
+        self.text = engine.add(request)
+        self.tokens, self.stop_reason = 0, self.text.stop_reason
         self.segments: list[Cue] = []
         self._engine, self._recording = engine, prompt.source
         self._speech, self._tokenizer = reader.speech, reader.tokenizer
@@ -37,7 +38,7 @@ class Transcript:
         self._has_lost_words = False
 
     def new_pieces(self) -> Iterator[Any]:
-        text, speech = self._text, self._speech
+        text, speech = self.text, self._speech
         if text.stop_reason is None or text.error:
             return
         self.tokens += len(text.tokens)
@@ -56,7 +57,7 @@ class Transcript:
             return
         # The language that the first window found holds for all.
         window = speech.window(self._recording, self._start)
-        self._text = self._engine.add(text.request._replace(ids=text.prompt, source=window))
+        self.text = self._engine.add(text.request._replace(ids=text.prompt, source=window))
 
     def _pieces(self, start: int, end: int, ids: list[int]) -> list[Any]:
         """With no tokenizer, a segment's ids stand for its text."""
