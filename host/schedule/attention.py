@@ -7,7 +7,7 @@ from itertools import pairwise
 from matloom.spec.core.machine import Machine
 
 from .operation import Operation
-from .outline import Access, Extent, Tile
+from .outline import Access, Extent, Outline, Tile
 from .recipes import EXPONENTIALS, Worker
 from .views import Matrix
 
@@ -51,6 +51,30 @@ def causal_steps(members: Sequence[Operation], span: range) -> dict[int, Extent]
             if _is_product(operation):
                 break
     return steps
+
+
+def strips_of_scores(outline: Outline, accesses: Sequence[Sequence[Access]]) -> dict[int, int]:
+    """Return the tiles of scores that lie strip after strip, and the columns of a strip.
+
+    Where keys and values come in pieces, the products wait for memory. A strip holds the scores
+    for one piece of the values. Its peaks can then be found while the next keys load, and its
+    exponentials used while the next are made.
+    """
+    strips = {}
+    for step, softmax in enumerate(outline.works[1:-1], 1):
+        scores, average = outline.works[step - 1], outline.works[step + 1]
+        if softmax.recipe is not EXPONENTIALS or average.totals:
+            continue
+        uses = accesses[step - 1][-1], accesses[step][0], accesses[step][-1], accesses[step + 1][0]
+        index = uses[0].tile
+        if index is None or any(use != Access(index) for use in uses):
+            continue
+        tile = outline.tiles[index]
+        is_private = (tile.first, tile.last) == (step - 1, step + 1)
+        in_pieces = scores.part_cols > 0 and 0 < average.part_depth < average.depth
+        if is_private and in_pieces and tile.vector and scores.uniform and softmax.uniform:
+            strips[index] = average.part_depth
+    return strips
 
 
 def join_heads(

@@ -9,6 +9,7 @@ from matloom.spec.core.arch import Arch
 from matloom.spec.core.stream import ceil_div
 
 from . import instructions
+from .attention import strips_of_scores
 from .instructions import ProductTerms, ScratchBlock
 from .operation import Kernel, Operation
 from .outline import Access, Extent
@@ -140,6 +141,8 @@ class _Emitter:
         self.own_room = [stage.outline.slots(tile, block, doubling)[1] for tile in self.tiles]
         #: The tile that lies as two halves, if one does.
         self.halved = stage.outline.hidden if block.halved else None
+        #: The tiles that lie strip after strip, and the columns of a strip.
+        self.strips = strips_of_scores(stage.outline, stage.accesses)
         #: The tiles that are used by a step which leaves out no keys.
         self.read_in_full = {
             access.tile
@@ -202,6 +205,8 @@ class _Emitter:
             width = work.cols // 2
         _, columns = window.of_result(op)
         across: Sequence[range | None] = _cuts(0, len(columns), width) if width else [window.cols]
+        if width and (strips := self._strips(self.stage.accesses[step][-1], columns)):
+            across = [cols for strip in strips for cols in _cuts(strip.start, strip.stop, width)]
         is_last = step == len(self.works) - 1 and window.rows.stop == op.rows
         if is_last and work.stores_parts:
             across = _tapered(across, self.arch.cols)
@@ -210,6 +215,11 @@ class _Emitter:
         for cols in across:
             for depth in deep:
                 yield _Window(window.rows, cols, depth, window.end)
+
+    def _strips(self, access: Access, cols: range) -> list[range]:
+        """Return the strips in which some leading columns lie, or none if their tile is whole."""
+        width = 0 if access.tile is None else self.strips.get(access.tile, 0)
+        return _cuts(0, len(cols), width) if width else []
 
     def _add(self, added: Iterable[isa.Instruction], buffer: Buffer | None = None) -> None:
         for instruction in added:
@@ -289,8 +299,25 @@ class _Emitter:
                 cols = range(before + cols.start, before + cols.stop)
             places = [*operands, out]
             self._add([instructions.product(arch, op, places, count, cols, terms, halved)])
+        elif strips := self._strips(write, cols):
+            self._in_strips(step, [window._replace(cols=strip) for strip in strips])
         elif op.recipe.unit is Worker.VECTOR or operands[0] != out:
             self._add(instructions.passes(arch, op, operands, out, count, cols))
+
+    def _in_strips(self, step: int, strips: Sequence[_Window]) -> None:
+        """Take each pass of a vector operation over all strips, before the next pass."""
+        op, (*reads, write) = self.members[step], self.stage.accesses[step]
+        by_strip = []
+        for strip in strips:
+            operands = [self._operand(op, index, read, strip) for index, read in enumerate(reads)]
+            rows, cols = strip.of_result(op)
+            out = self._place(op.out, write, rows, cols)
+            resume = cols.start > 0
+            by_strip.append(
+                instructions.passes(self.arch, op, operands, out, len(rows), cols, resume)
+            )
+        for one_pass in zip(*by_strip, strict=True):
+            self._add(one_pass)
 
     def _operand(self, op: Operation, index: int, read: Access, window: _Window) -> ScratchBlock:
         """Return where an operand lies. A patch or a piece is loaded only now."""
@@ -426,6 +453,10 @@ class _Emitter:
             return ScratchBlock(slot, height)
         if self._is_halved(access):
             return ScratchBlock(slot + height * cols.start, width // 2)
+        if strip := self.strips.get(access.tile):
+            first = cols.start // strip * strip
+            address = slot + height * first + cols.start - first
+            return ScratchBlock(address, min(strip, width - first))
         has_whole_rows = not (self.stage.outline.by_columns or tile.partial or spread)
         col = access.col + (cols.start if has_whole_rows else 0)
         col += self._head(access.tile) * matrix.cols

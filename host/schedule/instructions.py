@@ -80,8 +80,12 @@ def passes(
     out: ScratchBlock,
     rows: int,
     cols: range,
+    resume: bool = False,
 ) -> Iterator[isa.Instruction]:
-    """Yield the vector unit's instructions, as the operation's recipe lists them."""
+    """Yield the vector unit's instructions, as the operation's recipe lists them.
+
+    With `resume`, each row's statistics go on from those of the columns before these.
+    """
     streams = iter(op.streams)
     for each in op.recipe.passes:
         if isinstance(each, Inversion):
@@ -92,7 +96,8 @@ def passes(
         places = out if each.rereads_result else operands[0], operands[-1], out
         vector = _vector(arch, each.mode, next(streams), places, rows, cols)
         table, masked = each.looks_up and op.table is not None, each.masked and len(operands) == 2
-        yield replace(vector, table=table, masked=masked) if table or masked else vector
+        is_plain = not (table or masked or resume)
+        yield vector if is_plain else replace(vector, table=table, masked=masked, resume=resume)
 
 
 def product(

@@ -125,6 +125,19 @@ def test_a_causal_mask_saves_almost_half_of_the_products():
     assert causal <= 0.57 * full
 
 
+@pytest.mark.parametrize("target", ["emu", pytest.param("verilator", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mask", [None, "causal", "any"])
+def test_a_long_softmax_goes_strip_by_strip_between_its_products(target, mask):
+    b, length = Builder(301), 301
+    q, k, v = b.input(length, 12), b.input(length, 12), b.input(12, length)
+    k, v = (b.node("permute", x=x, axes=[1, 0]) for x in (k, v))
+    keep = mask and b.mask(length, length, causal=mask == "causal")
+    weights = b.softmax(quiet_scores(b, q, k), keep, divides=False)
+    program = run(SHORT, *b.finish(b.average(weights, v)), target).plan.instructions
+    resumed = {i.mode for i in program if isinstance(i, isa.Vector) and i.resume}
+    assert resumed == {isa.Mode.PEAK, isa.Mode.EXP}
+
+
 def test_a_mask_that_is_causal_in_one_call_need_not_be_in_the_next():
     bundle, inputs = causal_attention(40, causal=True)
     mask = next(name for name, x in inputs.items() if x.dtype == bool)
