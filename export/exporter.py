@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from matloom.reference.original import Original, borrowed
-from matloom.spec.model.bundle import REPAIRS, Bundle
+from matloom.spec.model.bundle import ACCURACY, REPAIRS, Bundle
 from matloom.spec.model.graph import FALLBACK, Graph
 from matloom.spec.model.late_division import with_late_division
 from matloom.spec.model.recognition import with_large_operators
@@ -27,7 +27,7 @@ from .checks.conditions import Condition, SizeTrials
 from .checks.fidelity import CallRules, call_rules
 from .checks.masking import find_masking
 from .checks.probes import Probes, arrays
-from .checks.tolerance import check_tolerance, measure
+from .checks.tolerance import accuracy_record, check_tolerance, measure
 from .decoders import with_decoder_inputs
 from .interface import Interface, conditions_first, describe
 from .options import ExportOptions
@@ -70,6 +70,8 @@ class Simplified:
     steps: Sequence[Inputs]
     #: The largest value that simplifying left some free sizes.
     bounds: Mapping[Size, int]
+    #: Further batches, on which nothing is chosen.
+    held_back: Sequence[Inputs]
 
     @property
     def results(self) -> list[Value]:
@@ -106,11 +108,13 @@ def export_model(
     sum_bits: int | None = None,
     tolerance: float | None = None,
     timer: report.Timer | None = None,
+    held_back: int = 0,
 ) -> Bundle:
     """Return the bundle of a module, an `ExportedProgram` or a `Foreign` model, on some batches.
 
     `matloom.export_model` opens the user's model and data, and describes the keywords. With a
-    `timer`, the report of any repairs has their cost in cycles.
+    `timer`, the report of any repairs has their cost in cycles. The last `held_back` batches set
+    no range and round no weight: they only check the result.
     """
     options = ExportOptions(wide_weights, host_fallback, outputs, weight_bits, sum_bits, tolerance)
     if isinstance(model, Foreign):
@@ -123,14 +127,15 @@ def export_model(
         with borrowed(own) as original:
             captured = _capture(model, original, calibration, options)
             trace = _lower(captured, options)
-            simplified = _simplify(trace)
+            simplified = _simplify(trace, held_back)
             checked = _check(captured, simplified)
             quantizer = _quantizer(captured, simplified, options, progress)
             plain, best = repaired(_Attempts(captured, simplified, checked, quantizer, options))
             graph = _accepted(best, simplified, options)
+            accuracy = _accuracy(best, simplified, checked, options)
     warn_if_uncached(graph, model)
     repairs = {} if best is plain else {REPAIRS: report.repairs(plain, best, timer)}
-    return Bundle(graph, {**captured.metadata, **repairs})
+    return Bundle(graph, {**captured.metadata, **repairs, ACCURACY: accuracy})
 
 
 def _capture(model: Any, original: Original, calibration: Any, options: ExportOptions) -> Captured:
@@ -148,9 +153,11 @@ def _lower(captured: Captured, options: ExportOptions) -> Trace:
     return trace_for_all(model, original, flat, captured.calibration, options.host_fallback)
 
 
-def _simplify(trace: Trace) -> Simplified:
+def _simplify(trace: Trace, held_back: int) -> Simplified:
     lowered, dimensions = trace.lowered, trace.dimensions
     batches = [arrays(batch) for batch in trace.capture.calibration.batches]
+    kept = max(len(batches) - held_back, 1)
+    batches, unseen = batches[:kept], batches[kept:]
     puts = streaming.needed_puts(lowered.outputs, lowered.puts)
     real = Rewriter([*lowered.outputs, *puts], lowered.layers)
     steps = streaming.in_order(real.outputs, batches, dimensions)
@@ -172,7 +179,7 @@ def _simplify(trace: Trace) -> Simplified:
             "The model keeps state, which stays on the core, so the host cannot run any of its "
             "operators. Rewrite those, or pass the state in and return it."
         )
-    return Simplified(trace, real, batches, steps, trees.bounds)
+    return Simplified(trace, real, batches, steps, trees.bounds, unseen)
 
 
 def _check(captured: Captured, simplified: Simplified) -> Checked:
@@ -257,6 +264,19 @@ class _Attempts:
             exact_gains=emitter.exact_gains,
             tolerance=self._options.least_accuracy_of_calls,
         )
+
+
+def _accuracy(
+    attempt: Attempt, simplified: Simplified, checked: Checked, options: ExportOptions
+) -> str:
+    """Return the record of the bundle's accuracy, having checked any batches that are held back."""
+    graph, measurement = attempt.graph, attempt.measurement
+    if simplified.held_back:
+        measurement = measure(graph, simplified.held_back, checked.probes)
+        blame = partial(report.blame, attempt)
+        tolerance = options.least_accuracy(graph)
+        check_tolerance(graph, measurement, tolerance, blame, "samples that were held back")
+    return accuracy_record(measurement, is_held_back=bool(simplified.held_back))
 
 
 def _accepted(attempt: Attempt, simplified: Simplified, options: ExportOptions) -> Graph:

@@ -1,5 +1,6 @@
 """Measuring a graph on its calibration, and refusing one that is under the tolerance."""
 
+import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -90,6 +91,11 @@ class Meters:
         return found
 
     @property
+    def by_output(self) -> dict[str, float]:
+        """Each output's figure as a whole."""
+        return {o.name: meter.whole for o, meter in zip(self._outputs, self._meters, strict=True)}
+
+    @property
     def whole(self) -> float:
         """The worst figure of an output as a whole."""
         return min(meter.whole for meter in self._meters)
@@ -121,9 +127,13 @@ def measure(graph: Graph, batches: Sequence[Inputs], probes: Probes) -> Measurem
 
 
 def check_tolerance(
-    graph: Graph, measurement: Measurement, tolerance: float, blame: Callable[[], str]
+    graph: Graph,
+    measurement: Measurement,
+    tolerance: float,
+    blame: Callable[[], str],
+    data: str = "calibration data",
 ) -> None:
-    """`blame` says what loses most."""
+    """`blame` says what loses most, and `data` what was measured."""
     lowest, name = measurement.meters.lowest
     if lowest.decibels >= tolerance:
         return
@@ -136,9 +146,16 @@ def check_tolerance(
         accepting = f" To accept this error, export with tolerance={least} (--tolerance {least})."
     raise MatloomError(
         f"In fixed point, {name!r} is only {lowest.decibels:.1f} dB above its error on the "
-        f"calibration data, in {place}, and the tolerance is {tolerance:g} dB. "
+        f"{data}, in {place}, and the tolerance is {tolerance:g} dB. "
         f"{blame()}{accepting}"
     )
+
+
+def accuracy_record(measurement: Measurement, is_held_back: bool) -> str:
+    """Return the accuracy of each output as a whole, as a bundle keeps it. None is no error."""
+    figures = measurement.meters.by_output.items()
+    decibels = {name: round(x, 1) if math.isfinite(x) else None for name, x in figures}
+    return json.dumps({"decibels": decibels, "held_back": is_held_back})
 
 
 def _measured(graph: Graph, pieces: Sequence[Piece], probes: Probes) -> Measurement:

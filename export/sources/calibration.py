@@ -20,6 +20,8 @@ from matloom.reference.pickles import read_pickle
 from matloom.spec.model.nesting import flatten, holds_arrays, is_array, nest, refill
 from matloom.support.errors import MatloomError
 
+from .builtin import CALIBRATION, HELD_BACK, builtin_samples
+
 #: Texts or pictures that go through the model at once, unless the user says otherwise.
 _USUAL_BATCH = 8
 _NEVER_SAMPLES = (Mapping, torch.utils.data.DataLoader, torch.utils.data.Dataset)
@@ -31,6 +33,8 @@ class CalibrationData:
     batches: Any
     #: What they were made of, unless the user gave the batches.
     dataset: Dataset | None = None
+    #: How many of the last batches are only to check the result.
+    held_back: int = 0
 
 
 def prepare(
@@ -38,6 +42,8 @@ def prepare(
 ) -> CalibrationData:
     if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
         raise MatloomError(f"batch_size must be an integer, 1 or more, not {batch_size!r}.")
+    if given is None:
+        return _builtin(model, description, batch_size)
     if isinstance(given, str | os.PathLike):
         dataset = _read(given, description, trust)
     elif description.tokenizer and _is_named_arrays(given):
@@ -51,6 +57,20 @@ def prepare(
             return CalibrationData(_cut_given(given, batch_size))
         dataset = dataset_of(given, description)
     return CalibrationData(_batches(dataset, model, description, batch_size), dataset)
+
+
+def _builtin(model: Any, description: Description, batch_size: int | None) -> CalibrationData:
+    tokenizer = description.tokenizer
+    if not ((tokenizer and tokenizer.reads_text) or description.pictures or description.sound):
+        reason = description.unkept or "it has no tokenizer or preprocessing"
+        raise MatloomError(
+            f"The built-in texts, pictures and sound cannot calibrate this model: {reason}. Give "
+            "some typical inputs, with --calibrate or as the second argument of export_model."
+        )
+    samples = builtin_samples(description, CALIBRATION)
+    batches = _batches(samples, model, description, batch_size)
+    held_back = _batches(builtin_samples(description, HELD_BACK), model, description, batch_size)
+    return CalibrationData(batches + held_back, samples, len(held_back))
 
 
 def _read(path: str | os.PathLike[str], description: Description, trust: bool) -> Dataset:
@@ -103,8 +123,9 @@ def _batches(dataset: Dataset, model: Any, description: Description, size: int |
     elif size is None and (dataset.kind == "pictures" or (tokenizer and named)):
         size = _USUAL_BATCH
     batches = [batch for args, kwargs in parts for batch in _cut(kwargs or args, size)]
-    if tokenizer and named.keys() == set(tokenizer.inputs):
-        batches += as_conversations(named, tokenizer, description.template)
+    if tokenizer and tokenizer.reads_text and named.keys() == set(tokenizer.inputs):
+        most = max((kwargs for _, kwargs in parts), key=lambda texts: len(texts["input_ids"]))
+        batches += as_conversations(most, tokenizer, description.template)
     # People call a Hugging Face model by keywords, and a program has no hooks to see a difference.
     if named and not tokenizer and hasattr(model, "forward"):
         return [_by_position(batch, model) for batch in batches]

@@ -2,18 +2,19 @@
 
 import inspect
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from matloom.data.description import Description
 from matloom.data.limits import PathLike
+from matloom.data.pretrained import split_reference
 from matloom.support.errors import MatloomError
 
 from .checkpoints import load_weights
 from .hub_description import Folder, describe
 from .hub_files import find_file, library, quietly, read_json
+from .hub_settings import with_settings
 from .hub_tasks import config_of, with_task
 from .hub_weights import Checkpoint
 from .sentence_models import SentenceModel
@@ -30,11 +31,7 @@ def load_pretrained(
 ) -> tuple[torch.nn.Module, Description]:
     """Load `NAME` or `NAME:Class`, where NAME is on the hub or a folder."""
     transformers = library("An hf: model")
-    name, _, head = reference.rpartition(":")
-    if not name or not head.isidentifier():
-        name, head = reference, ""
-    if name.startswith("~"):
-        name = str(Path(name).expanduser())
+    name, head = split_reference(reference)
     with quietly(name):
         if head and not hasattr(getattr(transformers, head, None), "from_pretrained"):
             raise MatloomError(f"transformers has no model class {head}. Try hf:{name}:AutoModel.")
@@ -112,7 +109,9 @@ def _from_sentence_model(
     checkpoint = replace(Checkpoint.load(name, type(model), trust, **place), model=model)
     _complete(checkpoint.without_missing_pooler(), weights, is_chosen=False)
     description = Description(sentences.complete())
-    description = with_task(description, config_of(model), type(model).__name__)
+    config, kind = config_of(model), type(model).__name__
+    description = with_task(description, config, kind)
+    description = with_settings(description, kind, "input_ids", config, [sentences.text_tokenizer])
     # The library's own activation has the last word on scores.
     return model, replace(description, scores=None) if sentences.adds_output else description
 

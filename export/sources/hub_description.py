@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from matloom.data.chat import ChatTemplate
@@ -11,7 +12,8 @@ from matloom.data.sound import SOUND_INPUTS
 
 from .generation_config import generation_settings
 from .hub_files import find_file, whole_message
-from .hub_tasks import with_task
+from .hub_settings import with_settings
+from .hub_tasks import TRANSCRIPTION, with_task
 from .hub_tokenizers import Unkept, kept_tokenizer
 from .picture_processors import recipe_of
 
@@ -33,6 +35,8 @@ class Folder:
     main_input: str
     #: The model's `GenerationConfig`, if it generates.
     generation: Any = None
+    #: Its tokenizer and processors, as they are loaded.
+    parts: list[Any] = field(default_factory=list)
 
 
 def describe(folder: Folder) -> Description:
@@ -44,6 +48,8 @@ def describe(folder: Folder) -> Description:
         readers.append(_with_sound)
     if folder.main_input == "input_ids" or folder.generation:
         readers.append(_with_text)
+    elif description.task == TRANSCRIPTION:
+        readers.append(_with_letters)
     causes = []
     for reader in readers:
         try:
@@ -52,7 +58,8 @@ def describe(folder: Folder) -> Description:
             causes.append(str(cause))
     if folder.generation:  # whatever its name suggests
         description = replace(description, generation=_generation(folder), task=None)
-    return replace(description, unkept="; ".join(causes) or None)
+    description = replace(description, unkept="; ".join(causes) or None)
+    return with_settings(description, folder.kind, folder.main_input, folder.config, folder.parts)
 
 
 def _part(folder: Folder, auto_class: str, part: str, **options: Any) -> Any:
@@ -60,10 +67,12 @@ def _part(folder: Folder, auto_class: str, part: str, **options: Any) -> Any:
 
     try:
         loader = getattr(transformers, auto_class)
-        return loader.from_pretrained(folder.name, trust_remote_code=folder.trust, **options)
+        loaded = loader.from_pretrained(folder.name, trust_remote_code=folder.trust, **options)
     except (OSError, ValueError, TypeError, ImportError) as error:
         cause = whole_message(error).replace(folder.name, "its folder")[:_QUOTED]
         raise Unkept(f"transformers cannot load its {part} ({cause})") from None
+    folder.parts.append(loaded)
+    return loaded
 
 
 def _with_text(description: Description, folder: Folder) -> Description:
@@ -74,6 +83,13 @@ def _with_text(description: Description, folder: Folder) -> Description:
     is_chat = bool(source and folder.generation)
     template = ChatTemplate(str(source), theirs.special_tokens_map) if is_chat else None
     return replace(description, tokenizer=tokenizer, template=template)
+
+
+def _with_letters(description: Description, folder: Folder) -> Description:
+    """Only the pipeline reads a CTC model's tokenizer, so the model is whole without one."""
+    with suppress(Unkept):
+        _part(folder, "AutoTokenizer", "tokenizer")
+    return description
 
 
 def _with_sound(description: Description, folder: Folder) -> Description:

@@ -8,6 +8,7 @@ from matloom.data.description import Description, Scores
 
 #: The task of a model with no head.
 FEATURES = "feature-extraction"
+TRANSCRIPTION = "automatic-speech-recognition"
 #: transformers' pipeline for each head that does not generate, by the end of its classes' names.
 _TASKS = {
     "ForMaskedLM": "fill-mask",
@@ -18,6 +19,9 @@ _TASKS = {
     "ForImageClassification": "image-classification",
     "ForAudioClassification": "audio-classification",
     "ForObjectDetection": "object-detection",
+    "Segmentation": "image-segmentation",
+    "ForDepthEstimation": "depth-estimation",
+    "ForCTC": TRANSCRIPTION,
 }
 
 

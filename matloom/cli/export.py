@@ -23,9 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--calibrate",
-        required=True,
         metavar="DATA",
-        help=f"typical inputs, which set each layer's range: {options.DATA_FORMATS}",
+        help=f"typical inputs, which set each layer's range: {options.DATA_FORMATS} (default: "
+        "built-in texts, pictures or sound)",
     )
     parser.add_argument(
         "--batch-size",
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
     note("Loading, capturing and calibrating the model")
     bundle = matloom.export_model(
         args.model,
-        tables.data_file(args, args.calibrate),
+        None if args.calibrate is None else tables.data_file(args, args.calibrate),
         wide_weights=args.wide_weights or args.wide_weights is not None,
         **{name: getattr(args, name) for name in _OPTIONS},
     )

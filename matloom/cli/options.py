@@ -14,7 +14,7 @@ DATA_FORMATS = (
 
 
 def add_arch(parser: argparse.ArgumentParser, default: str | None = DEFAULT_ARCH) -> None:
-    usual = default or f"a board's own, or {DEFAULT_ARCH}"
+    usual = default or f"a board's own, or {DEFAULT_ARCH}; `emu` takes a larger one if need be"
     parser.add_argument(
         "--arch",
         default=default,
@@ -65,6 +65,14 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a file that `matloom export` wrote")
+
+
+def add_bundle_or_name(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "bundle",
+        metavar="MODEL",
+        help="a file that `matloom export` wrote, or hf:NAME, to export once into the cache",
+    )
 
 
 def add_input(parser: argparse.ArgumentParser) -> None:

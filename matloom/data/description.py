@@ -10,6 +10,7 @@ from matloom.support.errors import MatloomError
 from .chat import ChatTemplate
 from .limits import summary
 from .picture_recipe import PictureRecipe
+from .pretrained import Pretrained
 from .speech import Speech
 from .text import Tokenizer
 
@@ -50,6 +51,8 @@ class Description:
     task: str | None = None
     #: Why the bundle lacks the model's own tokenizer or preprocessing, if it had one to keep.
     unkept: str | None = None
+    #: What transformers needs to make its pipeline for the model.
+    pretrained: Pretrained | None = None
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
@@ -78,6 +81,7 @@ class Description:
             habits=metadata.get("habits"),
             task=metadata.get("task"),
             unkept=metadata.get("unkept"),
+            pretrained=part("pretrained", lambda text: Pretrained(**json.loads(text))),
         )
 
     def to_metadata(self) -> dict[str, str]:
@@ -110,6 +114,8 @@ class Description:
             metadata["task"] = self.task
         if self.unkept:
             metadata["unkept"] = self.unkept
+        if self.pretrained:
+            metadata["pretrained"] = json.dumps(asdict(self.pretrained))
         return metadata
 
 

@@ -29,6 +29,7 @@ from matloom.support.errors import MatloomError
 _TIMED_CORE, _TIMED_LENGTH = "ecpix5-85f", 128
 #: To schedule a larger graph twice would take as long as all the rest of its export.
 _MOST_TIMED_NODES = 200
+_BUILTIN_ADVICE = "(The calibration was the built-in one. To give your own, pass --calibrate.)"
 _TABLE_ADVICE = (
     "Every numeric column of a table is an input, so remove its labels, or choose the inputs with "
     "--columns. Save sequences and ids as .npy."
@@ -37,7 +38,7 @@ _TABLE_ADVICE = (
 
 def export_model(
     model: Any,
-    calibration: Any,
+    calibration: Any = None,
     *,
     wide_weights: bool | str | Iterable[str] = False,
     host_fallback: bool = False,
@@ -65,7 +66,8 @@ def export_model(
             batch; or a list or `DataLoader` of batches. A batch is a tensor, a tuple of positional
             arguments or a mapping of keyword arguments. An encoder-decoder model of transformers
             needs only the encoder's. If `forward` writes to the model's buffers, batches are steps
-            in order.
+            in order. With None, a model that brings its tokenizer or preprocessing is calibrated
+            on built-in texts, pictures or sound, and checked on others that are held back.
         wide_weights: Which modules get 16-bit weights instead of 8-bit ones: True for all, or
             their paths, which may hold wildcards. A path also covers the modules inside it.
         host_fallback: Let the host run, with PyTorch, the operators that the core lacks.
@@ -107,8 +109,11 @@ def export_model(
             sum_bits=sum_bits,
             tolerance=tolerance,
             timer=_cycles,
+            held_back=data.held_back,
         )
     except MatloomError as error:
+        if data.held_back:
+            raise MatloomError(f"{error} {_BUILTIN_ADVICE}") from error
         if data.dataset and data.dataset.kind == "table" and "cannot run" in str(error):
             raise MatloomError(f"{error} {_TABLE_ADVICE}") from error
         raise

@@ -29,6 +29,8 @@ FORMAT, VERSION = "matloom-bundle", 3
 DECODER_IDS = "decoder_input_ids"
 #: The key of the metadata under which export says what it repaired.
 REPAIRS = "repairs"
+#: That under which it says how accurate it found the bundle, as JSON.
+ACCURACY = "accuracy"
 
 #: Twice the memory of the largest core.
 MAX_FILE_BYTES = 4 << 30

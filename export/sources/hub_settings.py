@@ -1,0 +1,49 @@
+"""Keeping a model's config, tokenizer and processor, as transformers saves them."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from matloom.data.description import Description
+from matloom.data.pretrained import CONFIG_FILE, FILE_NAME, TOKENIZER_FILE, Pretrained
+
+#: Entries that say where the model lay, or how it was fetched. A bundle is passed on to others.
+_LOCAL_ENTRIES = ("_name_or_path", "name_or_path", "is_local", "local_files_only")
+
+
+def with_settings(
+    description: Description,
+    kind: str,
+    main_input: str,
+    config: Mapping[str, Any],
+    parts: Iterable[Any],
+) -> Description:
+    """`parts` are the model's tokenizer, image processor or feature extractor."""
+    files, mask_token = {CONFIG_FILE: json.dumps(config, default=str)}, None
+    for part in parts:
+        files |= _saved(part)
+        mask_token = mask_token or getattr(part, "special_tokens_map", {}).get("mask_token")
+    if description.tokenizer:
+        files.pop(TOKENIZER_FILE, None)
+    for name in files:
+        if name.endswith(CONFIG_FILE):
+            files[name] = json.dumps(json.loads(files[name], object_hook=_portable), sort_keys=True)
+    return replace(description, pretrained=Pretrained(kind, main_input, files, mask_token))
+
+
+def _saved(part: Any) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        part.save_pretrained(folder)
+        kept = [path for path in sorted(Path(folder).iterdir()) if FILE_NAME.fullmatch(path.name)]
+        return {path.name: path.read_text(encoding="utf-8") for path in kept}
+
+
+def _portable(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in _LOCAL_ENTRIES and not (key.endswith("_file") and isinstance(value, str))
+    }

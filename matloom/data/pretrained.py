@@ -1,0 +1,38 @@
+"""The small files of a Hugging Face folder, which a bundle keeps for transformers' pipelines."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+#: The files that are kept: settings, vocabularies and templates. None has a folder, or holds code.
+FILE_NAME = re.compile(r"[a-z_]+\.(json|txt|jinja)")
+CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """All but the weights of a model of transformers."""
+
+    #: The name of the model's class, and of the input that holds the text, picture or sound.
+    kind: str
+    main_input: str
+    #: The text of each file, by its name. A tokenizer.json that the bundle has anyway is left out.
+    files: Mapping[str, str]
+    #: What stands in a text for a word that the model is to fill in.
+    mask_token: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, text in self.files.items():
+            if not (FILE_NAME.fullmatch(name) and isinstance(text, str)):
+                raise ValueError(f"{name!r:.40} is not a file of settings")
+        if CONFIG_FILE not in self.files:
+            raise ValueError(f"it has no {CONFIG_FILE}")
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """Return the two parts of `NAME:Class`. The second may be empty."""
+    name, _, head = reference.rpartition(":")
+    if not name or not head.isidentifier():
+        name, head = reference, ""
+    return str(Path(name).expanduser()) if name.startswith("~") else name, head
