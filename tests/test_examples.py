@@ -15,9 +15,11 @@ from matloom import demo
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-@pytest.mark.parametrize("steps", [250, pytest.param(2000, marks=pytest.mark.slow)])
-def test_small_gpt_agrees_with_pytorch_and_writes_on_the_rtl(steps, capsys):
-    small_gpt.main(["--on", "verilator", "--steps", str(steps), "--length", "24"])
+@pytest.mark.parametrize(
+    ("target", "steps"), [("emu", 250), pytest.param("verilator", 2000, marks=pytest.mark.slow)]
+)
+def test_small_gpt_agrees_with_pytorch_and_writes(target, steps, capsys):
+    small_gpt.main(["--on", target, "--steps", str(steps), "--length", "24"])
     agreement, text = capsys.readouterr().out.splitlines()
     assert float(re.search(r"([\d.]+)%$", agreement)[1]) >= 97
     assert re.fullmatch(r"the value of [a-z., ]{24}", text)

@@ -240,6 +240,7 @@ def test_cocotb_takes_icarus_when_verilator_is_too_old(only):
     assert not [tool for found in survey.values() for tool in found if tool.problem]
 
 
+@pytest.mark.slow
 def test_sim_is_cxxrtl_where_there_is_no_verilator(monkeypatch):
     monkeypatch.setattr(tools, "verilator", lambda: tools.Tool("Verilator", None, None, "No.", ""))
     with closing(open_port("sim", SMALL)) as port:

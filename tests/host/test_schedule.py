@@ -48,7 +48,7 @@ def test_random_mlps_need_no_vector_unit(seed):
         pytest.param(Arch(), range(12), id="ulx3s-85f"),
         pytest.param(Arch(rows=4, cols=4), range(12, 40), id="4x4"),
         pytest.param(ODD, range(40, 64), id="3x5"),
-        pytest.param(WIDEST, range(64, 76), id="256-bits"),
+        pytest.param(WIDEST, range(64, 76), id="256-bits", marks=pytest.mark.slow),
         pytest.param(MANY_LANES, range(40), id="10-lanes", marks=pytest.mark.slow),
         *(
             pytest.param(

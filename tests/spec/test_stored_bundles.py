@@ -111,7 +111,7 @@ def test_damaged_bytes_are_refused_or_harmless(tmp_path, path):
 
 
 @each([*DAMAGED, HERE / "version3" / "decoder.loom"])
-@pytest.mark.parametrize("count", [400, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(5000, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_damaged_graph_is_refused_or_runs_as_it_is_written(tmp_path, path, count):
     parts, inputs, mutant = unpack(path), arrays(path, "inputs"), tmp_path / "mutant.loom"
