@@ -27,7 +27,7 @@ from .checks.conditions import Condition, SizeTrials
 from .checks.fidelity import CallRules, call_rules
 from .checks.masking import find_masking
 from .checks.probes import Probes, arrays
-from .checks.tolerance import accuracy_record, check_tolerance, measure
+from .checks.tolerance import accuracy_record, check_tolerance, is_marginal, measure
 from .decoders import with_decoder_inputs
 from .interface import Interface, conditions_first, describe
 from .options import ExportOptions
@@ -285,5 +285,7 @@ def _accepted(attempt: Attempt, simplified: Simplified, options: ExportOptions) 
     check_tolerance(graph, attempt.measurement, tolerance, partial(report.blame, attempt))
     if simplified.keeps_state:
         return graph
+    if options.weight_bits != 4:  # Their own error would hide that of the activations.
+        graph = replace(graph, marginal=is_marginal(graph, attempt.measurement))
     masking = find_masking(attempt.small, dict(simplified.smallest_and_largest[0]))
     return replace(graph, masking=masking)

@@ -72,6 +72,12 @@ def build_standalone(
             "This core leaves the model's last softmax to the Python driver. Export the model "
             "without it, which changes no class's rank, or choose a core with the vector unit."
         )
+    if graph.marginal:
+        raise MatloomError(
+            "This model is so near its tolerance that any input may get a wrong answer, and only "
+            "the Python driver can measure that. Export it with tolerance=35 (--tolerance 35) to "
+            "have it repaired, or with a low tolerance to accept its errors."
+        )
     for node in segment.host:
         values[node.name], _ = apply(node, values)
     constants = lay_out(bundle.graph, core)

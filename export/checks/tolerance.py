@@ -35,6 +35,11 @@ _WORK_OF_A_PIECE = 5e9
 _BLAMED_STEPS = 32
 #: Of any other, the worst piece is, and up to so many others within this much work.
 _SEARCHED_PIECES, _SEARCHED_WORK = 16, 2.5e10
+#: Attention on values with a long tail had 21 dB on the worst of 32 calibration samples, and 4 dB
+#: on the worst of 3,000 others, with no error indicator. The worst needs this over the tolerance.
+_MARGIN = 4.0
+#: The driver can measure every sample only if that takes no more work than this, some 10 ms.
+_WORK_OF_A_MEASURED_SAMPLE = 1e8
 
 
 class Piece(NamedTuple):
@@ -105,6 +110,10 @@ class Meters:
         return min(meter.worst_channel for meter in self._meters)
 
     @property
+    def worst_sample(self) -> float:
+        return min(meter.worst_sample for meter in self._meters)
+
+    @property
     def lowest(self) -> tuple[Lowest, str]:
         """The worst figure, and the name of its output."""
         pairs = zip(self._meters, self._outputs, strict=True)
@@ -156,6 +165,14 @@ def accuracy_record(measurement: Measurement, is_held_back: bool) -> str:
     figures = measurement.meters.by_output.items()
     decibels = {name: round(x, 1) if math.isfinite(x) else None for name, x in figures}
     return json.dumps({"decibels": decibels, "held_back": is_held_back})
+
+
+def is_marginal(graph: Graph, measurement: Measurement) -> bool:
+    """Return `Graph.marginal`."""
+    inputs = measurement.pieces[0].inputs
+    if measurement.meters.worst_sample >= graph.tolerance + _MARGIN:
+        return False
+    return _work(graph, inputs) <= _WORK_OF_A_MEASURED_SAMPLE * _count(graph, inputs)
 
 
 def _measured(graph: Graph, pieces: Sequence[Piece], probes: Probes) -> Measurement:

@@ -1,8 +1,8 @@
 """Guessing which samples of a call may have a wrong answer, from what the host sees anyway.
 
-An *error indicator* is a cheap hint of that. There are five: a clipped input, a faint input, a
-saturation in the core, a table's result that is suspect, and a faint output. Every target gives
-the same, so every target refuses alike.
+An *error indicator* is a cheap hint of that. There are six: a clipped input, a faint input, a
+saturation in the core, a table's result that is suspect, a faint output, and a bundle that is
+marginal. Every target gives the same, so every target refuses alike.
 """
 
 from collections.abc import Iterator, Mapping
@@ -83,6 +83,10 @@ class Indicators:
                 np.asarray(saturations > 0),
             ),
             *self._faint_outputs(values, count),
+            Indicator(
+                "The model magnifies rounding, and was near its tolerance even on its calibration.",
+                np.asarray(self._graph.marginal),
+            ),
         ]
         return [indicator for indicator in indicators if indicator.samples.any()]
 

@@ -11,6 +11,7 @@ from torch import nn
 import matloom
 from matloom import DeviceError, MatloomError, RangeError, SaturationWarning
 from matloom.host.ranges import history
+from matloom.host.standalone import build_standalone
 from matloom.spec.model import real
 from tests.export.checks import TARGETS, Function, cases, decibels, device, leaves
 from tests.host import straying
@@ -384,3 +385,19 @@ def test_random_models_return_no_wrong_sample(seeds):
     assert [call for call in calls if call.worst_returned < straying.WRONG] == []
     accurate = [call for call in calls if call.worst_centred >= straying.ACCURATE]
     assert sum(bool(call.refusal) for call in accurate) <= len(accurate) / 1000
+
+
+def test_every_sample_of_a_marginal_model_is_measured():
+    torch.manual_seed(3)
+    model = nn.Sequential(straying.Function(torch.exp), straying.attention()).eval()
+    calibration, x = straying.DATA["log-normal"](2, 256, 6, 16).clamp(max=5.5)
+    bundle = matloom.export_model(model, calibration[:32])
+    assert bundle.graph.marginal
+    with pytest.raises(matloom.RangeError, match="near its tolerance") as caught:
+        straying.device("emu").load(bundle)(x)
+    wanted = model(x).detach().flatten(1)
+    errors = (caught.value.outputs.flatten(1) - wanted).square().mean(1)
+    returned = np.delete(straying.decibels(wanted.square().mean(1), errors), caught.value.samples)
+    assert len(returned) > 128 and returned.min() > straying.WRONG
+    with pytest.raises(matloom.MatloomError, match="only the Python driver"):
+        build_standalone(bundle, "axi-16x16", {"input": (1, 6, 16)})

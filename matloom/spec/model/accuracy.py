@@ -119,6 +119,8 @@ class Accuracy:
         self._parts: dict[_Partition, PartSums] = {}
         self._whole: PartSums | None = None
         self._sample = Lowest(math.inf, "every sample")
+        #: The ratio of the worst sample, with its flukes and no allowance, as the driver has it.
+        self.worst_sample = math.inf
         self._samples = self._indices = self._differing = self._held_values = 0
         #: A heap of the first batches: each one's worst sample, as of so many samples seen.
         self._held: list[tuple[Lowest, int, _Batch]] = []
@@ -152,8 +154,12 @@ class Accuracy:
         self._whole = whole.joined(self._whole)
         if self._whole_only:
             return
+        samples, spread = errors.sums((0,)), self._whole.spread
+        signals = sample_signals(samples, sample_sizes(samples, spread), spread)
+        self.worst_sample = min(self.worst_sample, float(decibels(signals, samples.error).min()))
         if attended is not None:
             errors.leave_out_flukes(errors.axes.index(attended))
+            samples = errors.sums((0,))
         partitions = []
         for axes in errors.partitions():
             if attended is not None and attended in (errors.axes[axis] for axis in axes):
@@ -162,7 +168,7 @@ class Accuracy:
             key = sums.counts.shape, any(errors.axes[axis] in lengthwise for axis in axes)
             self._parts[key] = sums.joined(self._parts.get(key))
             partitions.append(key)
-        batch = _Batch(self._samples, errors, errors.sums((0,)), partitions, may_vanish)
+        batch = _Batch(self._samples, errors, samples, partitions, may_vanish)
         self._samples += len(batch.samples.counts)
         worst = self._worst_sample(batch)
         self._held_values += max(expected.size, _HELD_VALUES // _HELD_BATCHES)

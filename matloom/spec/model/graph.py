@@ -144,6 +144,8 @@ class Graph:
     exact_gains: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     #: The accuracy, in decibels, below which the driver takes a call's answer to be wrong.
     tolerance: float = TOLERANCE
+    #: Whether the calibration came so near that, in a small model, that every call is measured.
+    marginal: bool = False
     #: How many arguments a call passes by position, if that changes the model's answer. It does
     #: where a hook on the model sees only those.
     by_position: int | None = None

@@ -2,8 +2,8 @@
 
 Version 2 added `by_position`, `separate`, `masking`, 4-bit weights, grouped layers and state, for
 which version 1 gets the defaults. It also had a record of `ranges`, which is dropped. Version 3
-added offsets, `tolerance`, `curves`, `remainders`, `exact_gains`, the large operators, and the
-shapes of a fallback's results.
+added offsets, `tolerance`, `curves`, `remainders`, `exact_gains`, `marginal`, the large operators,
+and the shapes of a fallback's results.
 """
 
 from dataclasses import replace

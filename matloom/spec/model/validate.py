@@ -292,6 +292,7 @@ def check_measuring(graph: Graph) -> None:
     )
     is_number = isinstance(graph.tolerance, float) and not np.isnan(graph.tolerance)
     _require(is_number, "its tolerance is not a number")
+    _require(isinstance(graph.marginal, bool), "`marginal` is neither true nor false")
 
 
 def _is_remainder(remainder: Any, layer: Node | None) -> bool:
