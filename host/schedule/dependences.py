@@ -1,7 +1,8 @@
 """Which instructions must finish before others start, because they touch the same things."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from matloom.spec.core import isa
@@ -29,26 +30,28 @@ class _Uses:
     def __init__(self) -> None:
         #: Each range reaches from its start to the next one's.
         self._starts = [0]
-        self._uses: list[tuple[tuple[int, ...], tuple[int, ...]]] = [((), ())]
+        self._uses: list[tuple[tuple[int, ...], list[int]]] = [((), [])]
 
     def read(self, start: int, stop: int, step: int, needs: set[int]) -> None:
-        for at in range(self._cut(start), self._cut(stop)):
-            writer, readers = self._uses[at]
+        first, end = self._cut(start), self._cut(stop)
+        for writer, readers in self._uses[first:end]:
             needs.update(writer)
-            self._uses[at] = writer, (*readers, step)
+            readers.append(step)
 
     def write(self, start: int, stop: int, step: int, needs: set[int]) -> None:
         first, end = self._cut(start), self._cut(stop)
         for writer, readers in self._uses[first:end]:
             needs.update(writer, readers)
-        self._starts[first:end], self._uses[first:end] = [start], [((step,), ())]
+        self._starts[first:end], self._uses[first:end] = [start], [((step,), [])]
 
     def _cut(self, address: int) -> int:
         """Make a range start at `address`, and return its position."""
-        at = bisect_left(self._starts, address)
-        if at == bisect_right(self._starts, address, at):
-            self._starts.insert(at, address)
-            self._uses.insert(at, self._uses[at - 1])
+        at = bisect_right(self._starts, address)
+        if self._starts[at - 1] == address:
+            return at - 1
+        writer, readers = self._uses[at - 1]
+        self._starts.insert(at, address)
+        self._uses.insert(at, (writer, readers.copy()))
         return at
 
 
@@ -75,16 +78,23 @@ def dependences(arch: Arch, steps: Sequence[Step], addresses: Mapping[Buffer, in
                 access = memory.read if writes else memory.write
                 access(*_in_memory(instruction, buffer, addresses), index, needs)
         else:
-            shared, own = _ordered_by(instruction, *kept_by_step[index], index in in_runs)
+            is_whole = isinstance(instruction, isa.Matmul) and not (
+                instruction.hold or instruction.resume
+            )
+            shared, own = _ordered_by(*kept_by_step[index], is_whole, index in in_runs)
             for each in shared:
                 kept.read(each, each + 1, index, needs)
             for each in own:
                 kept.write(each, each + 1, index, needs)
-        found.append(needs - {index})
+        needs.discard(index)
+        found.append(needs)
     return Dependences(found, runs)
 
 
-def _ordered_by(i: isa.Instruction, read: Kept, written: Kept, in_run: bool) -> tuple[Kept, Kept]:
+@cache
+def _ordered_by(
+    read: Kept, written: Kept, is_whole_product: bool, in_run: bool
+) -> tuple[list[int], list[int]]:
     """Return what orders an instruction as a reader would be ordered, and as a writer.
 
     A whole product overwrites the sums, and a closed run the statistics, but neither leaves
@@ -92,24 +102,25 @@ def _ordered_by(i: isa.Instruction, read: Kept, written: Kept, in_run: bool) -> 
     """
     used = read | written
     if in_run:
-        return used | STATISTICS, NOTHING
-    if isinstance(i, isa.Matmul) and not (i.hold or i.resume):
+        return [*map(int, used | STATISTICS)], []
+    if is_whole_product:
         written = NOTHING
     own = written | used & STATISTICS
-    return used & ~own, own
+    return [*map(int, used & ~own)], [*map(int, own)]
 
 
 def _closed_runs(steps: Sequence[Step], uses: Sequence[tuple[Kept, Kept]]) -> Iterator[range]:
     """Yield the runs of vector instructions before and after which no statistic is wanted."""
-    wanted, stop, unbroken = NOTHING, 0, True
+    # Arithmetic on plain integers is ten times as quick as on flags.
+    statistics, wanted, stop, unbroken = int(STATISTICS), 0, 0, True
     for index in reversed(range(len(steps))):
-        read, written = uses[index]
+        read, written = map(int, uses[index])
         if not wanted:
-            if not (read | written) & STATISTICS:
+            if not (read | written) & statistics:
                 continue
             stop, unbroken = index + 1, True
         unbroken &= steps[index].instruction.unit is isa.Unit.VECTOR
-        wanted = (wanted & ~written | read) & STATISTICS
+        wanted = (wanted & ~written | read) & statistics
         if unbroken and not wanted:
             yield range(index, stop)
 

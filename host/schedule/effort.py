@@ -85,9 +85,14 @@ class StageTime:
         self._last_part = sum(store.cycles for store in self.efforts[-1].stores[-1:]) / 2
 
     @property
+    def computing(self) -> float:
+        """The cycles of the busiest unit that computes."""
+        return self._blocks * self._busy
+
+    @property
     def floor(self) -> float:
         """Fewer cycles than this are out of reach, however the blocks overlap."""
-        return max(self._blocks * self._busy, self._port)
+        return max(self.computing, self._port)
 
     def cycles(self, doubling: Doubling) -> float:
         timing, blocks, block = self._timing, self._blocks, self._block

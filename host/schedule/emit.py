@@ -10,6 +10,7 @@ from matloom.spec.core.stream import ceil_div
 
 from . import instructions
 from .attention import strips_of_scores
+from .constants import Constants
 from .instructions import ProductTerms, ScratchBlock
 from .operation import Kernel, Operation
 from .outline import Access, Extent
@@ -20,6 +21,7 @@ from .sliding.geometry import Slide
 from .sliding.patches import Patch
 from .stages import Stage
 from .staggering import Placed, stagger_of
+from .staging import Staging, staging_of
 from .timing import timing_of
 from .transfers import Transfers
 from .views import Buffer, Matrix, View
@@ -63,16 +65,21 @@ class _Window(NamedTuple):
         return op.recipe.unit is not Worker.ARRAY or self.terms(op).stop == (self.end or op.depth)
 
 
-def emit(arch: Arch, operations: Sequence[Operation], placement: Placement) -> list[Step]:
+def emit(constants: Constants, operations: Sequence[Operation], placement: Placement) -> list[Step]:
     steps: list[Step] = []
-    table = None
+    arch, table = constants.arch, None
     leftovers: Placed = ()
     for stage, move in zip(placement.stages, placement.moves, strict=True):
         members = operations[stage.span.start : stage.span.stop]
-        emitter = _Emitter(arch, placement, stage, members, table)
-        stagger = stagger_of(timing_of(arch), stage.outline, stage.tiling, stage.room)
+        staging = staging_of(constants, stage, members)
+        emitter = _Emitter(arch, placement, stage, members, table, staging)
+        room = staging.address if staging else stage.room
+        stagger = stagger_of(timing_of(arch), stage.outline, stage.tiling, room)
         if move:
             steps += _moved(Transfers(placement.addresses), move, members[0])
+        if staging:
+            load, identity = staging.identity_load()
+            steps.append(Step(load, members[0], identity))
         for index, window in enumerate(_windows(arch, stage)):
             if index == 0 or not any(emitter.own_room):
                 emitter.slots = stagger.slots(leftovers)
@@ -126,9 +133,10 @@ class _Emitter:
         stage: Stage,
         members: Sequence[Operation],
         table: int | None,
+        staging: Staging | None,
     ) -> None:
         self.arch, self.pins, self.stage, self.members = arch, stage.pins, stage, members
-        self.works = stage.outline.works
+        self.works, self.staging = stage.outline.works, staging
         self.steps: list[Step] = []
         #: The address of the table that the core holds.
         self.table = table
@@ -289,7 +297,8 @@ class _Emitter:
         if op.kernel:
             self._add(instructions.slides(arch, op, op.kernel, operands[0], out, count, cols))
         elif op.recipe.unit is Worker.TRANSPOSER:
-            self._add(instructions.transposes(arch, op, [*operands, out], count, len(cols)))
+            places = [*operands, out]
+            self._add(instructions.transposes(arch, op.streams[0], places, count, len(cols)))
         elif op.recipe.unit is Worker.ARRAY:
             terms = ProductTerms(window.terms(op), window.finishes(op))
             if halved := self._is_halved(reads[0]):
@@ -394,8 +403,13 @@ class _Emitter:
         self.turns[index] += 1
         if self.own_room[index]:
             self.contents[index] = content
-        loads = self.transfers.load(matrix, rows, cols, self._slot(index), self.widths[index])
-        self._add(loads, matrix.buffer)
+        tile = ScratchBlock(self._slot(index), self.widths[index])
+        if self.staging and self.staging.tile == index:
+            for instruction, buffer in self.staging.loads(self.transfers, matrix, rows, cols, tile):
+                self._add([instruction], buffer)
+        else:
+            loads = self.transfers.load(matrix, rows, cols, tile.address, tile.stride)
+            self._add(loads, matrix.buffer)
 
     def _patch(self, kernel: Kernel, matrix: Matrix, access: Access, rows: range) -> ScratchBlock:
         """Return where a block's patch lies, and the stride of its lines. Fill it, if need be."""

@@ -4,7 +4,7 @@ If the scratchpad still holds those codes, the load is left out, or becomes a co
 store is then left out too, if nothing else loads what it wrote. This comes before the ordering.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from matloom.spec.core import isa
@@ -41,7 +41,7 @@ def forward(constants: Constants, steps: Sequence[Step]) -> list[Step]:
                 found[-1] = [Step(copy, operation) for copy in copies]
                 forwarded.append((buffer, source))
         if intact:
-            intact = dict(_still_intact(intact, i, position))
+            _forget_spoiled(intact, i, position)
         if isinstance(i, isa.Store) and buffer and _is_one_run(i) and _is_private(buffer):
             intact[buffer, i.memory] = _Stored(position, i)
 
@@ -83,15 +83,15 @@ def _copies(constants: Constants, store: isa.Store, load: isa.Load) -> list[isa.
     return list(instructions.copies(arch, constants.identity, source, out, rows, arch.cols))
 
 
-def _still_intact(
+def _forget_spoiled(
     intact: dict[tuple[Buffer, int], _Stored], i: isa.Instruction, position: int
-) -> Iterator[tuple[tuple[Buffer, int], _Stored]]:
-    _, writes = footprint(i)
-    for key, stored in intact.items():
-        start, stop = stored.store.scratch, stored.store.scratch + stored.store.cols
-        is_overwritten = any(region.start < stop and start <= region.last for region in writes)
-        if not is_overwritten and position - stored.position < _REACH:
-            yield key, stored
+) -> None:
+    """Drop the stores that lie too far back, and those whose codes an instruction writes over."""
+    first, last = next(((region.start, region.last) for region in footprint(i).writes), (0, -1))
+    for key, (stored_at, store) in list(intact.items()):
+        is_overwritten = store.scratch <= last and first < store.scratch + store.cols
+        if is_overwritten or position - stored_at >= _REACH:
+            del intact[key]
 
 
 def _may_read(load: isa.Load, store: isa.Store) -> bool:

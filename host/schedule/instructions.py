@@ -1,7 +1,6 @@
 """The instructions that compute one block of one operation, once its operands are in place."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from matloom.spec.core import isa, stream
@@ -13,6 +12,7 @@ from .operation import Kernel, Operation
 from .recipes import AVERAGE, Inversion, Pass
 from .sliding.patches import WindowStrides
 from .sliding.pooling import Maximum
+from .transposing import identity_side
 
 
 class ScratchBlock(NamedTuple):
@@ -55,6 +55,7 @@ def _vector(
     places: Sequence[ScratchBlock],
     rows: int,
     cols: range,
+    **flags: Any,
 ) -> isa.Vector:
     """`places` are those of one operand or two, and of the result."""
     a, b, out = places[0], places[-2], places[-1]
@@ -63,6 +64,7 @@ def _vector(
         fields["stream_bytes"] = 0
     return isa.Vector(
         **fields,
+        **flags,
         mode=mode,
         a=a.address,
         a_stride=a.stride,
@@ -94,10 +96,9 @@ def passes(
             continue
         assert each.mode is not None
         places = out if each.rereads_result else operands[0], operands[-1], out
-        vector = _vector(arch, each.mode, next(streams), places, rows, cols)
         table, masked = each.looks_up and op.table is not None, each.masked and len(operands) == 2
-        is_plain = not (table or masked or resume)
-        yield vector if is_plain else replace(vector, table=table, masked=masked, resume=resume)
+        flags = {"table": table, "masked": masked, "resume": resume and each.masked}
+        yield _vector(arch, each.mode, next(streams), places, rows, cols, **flags)
 
 
 def product(
@@ -149,19 +150,19 @@ def totals(
     if terms.start == 0:
         yield _vector(arch, isa.Mode.AFFINE, zeros, (weights, out), rows, range(1))
         yield _vector(arch, isa.Mode.PEAK, peaks, (out, out), rows, range(1))
-    adding = _vector(arch, isa.Mode.EXP, unchanged, (weights, weights), rows, range(len(terms)))
-    yield replace(adding, resume=terms.start > 0)
+    places, cols = (weights, weights), range(len(terms))
+    yield _vector(arch, isa.Mode.EXP, unchanged, places, rows, cols, resume=terms.start > 0)
 
 
 def transposes(
-    arch: Arch, op: Operation, places: Sequence[ScratchBlock], rows: int, cols: int
+    arch: Arch, unchanged: Stream, places: Sequence[ScratchBlock], rows: int, cols: int
 ) -> Iterator[isa.Matmul]:
     """`places` are those of the matrix, of the identity, and of the result's columns."""
-    (source,), (x, identity, out), side = op.streams, places, op.operands[1].cols
+    (x, identity, out), side = places, identity_side(arch)
     for first in range(0, cols, side):
         count, target = min(side, cols - first), out.address + first * out.stride
         yield isa.Matmul(
-            **_tiled(arch, source, ScratchBlock(target, out.stride), count, range(rows)),
+            **_tiled(arch, unchanged, ScratchBlock(target, out.stride), count, range(rows)),
             a=identity.address,
             a_stride=identity.stride,
             b=x.address + first,
@@ -190,8 +191,8 @@ def maxima(
     so_far, *taps = (ScratchBlock(source + offset, maximum.stride) for offset in maximum.taps)
     for index, tap in enumerate(taps or [so_far], 1):
         places = so_far, tap, out
-        vector = _vector(arch, isa.Mode.MAXIMUM, op.streams[-1], places, pixels, range(channels))
-        yield replace(vector, table=True) if looks_up and index >= len(taps) else vector
+        table, cols = looks_up and index >= len(taps), range(channels)
+        yield _vector(arch, isa.Mode.MAXIMUM, op.streams[-1], places, pixels, cols, table=table)
         so_far = out
 
 

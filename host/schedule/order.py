@@ -10,6 +10,7 @@ come from the dependences alone: an error of the model costs only time.
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 from matloom.spec.core import isa
@@ -17,13 +18,18 @@ from matloom.spec.core import isa
 from .dependences import Dependences
 from .emit import Step
 from .opening import can_wait_for_weights
-from .replay import Player
+from .replay import Moment, Player
 from .timing import Cost, Resource, Timing
 
 #: Of each kind of step, so many of the earliest that are ready are considered.
 _CHOICES = 4
 #: On the RTL, a queue of weights that fills in fewer cycles than this is best filled early.
 _LONG_PREFETCH = 512
+#: The units that each value of `wait` names.
+_UNITS = [tuple(isa.Unit(wait)) for wait in range(isa.ALL_UNITS + 1)]
+
+#: A step that may come next, its deadline, its cost, and the `wait` that it would need.
+_Candidate = tuple[int, int, Cost, int]
 
 
 def _kind(instruction: isa.Instruction) -> int:
@@ -38,7 +44,8 @@ def _deadlines(costs: Sequence[Cost], needs: Sequence[set[int]]) -> list[int]:
         if costs[index].unit is isa.Unit.ARRAY:
             deadlines[index] = index
         for earlier in needs[index]:
-            deadlines[earlier] = min(deadlines[earlier], deadlines[index])
+            if deadlines[index] < deadlines[earlier]:
+                deadlines[earlier] = deadlines[index]
     return deadlines
 
 
@@ -67,7 +74,7 @@ class _ReadySteps:
     def choices(self) -> list[int]:
         found = []
         for kind, ready in self._ready.items():
-            in_run = kind == isa.Unit.VECTOR and self._rest_of_run
+            in_run = self._rest_of_run and kind == isa.Unit.VECTOR
             found += self._rest_of_run[:1] if in_run else ready[:_CHOICES]
         return found
 
@@ -109,48 +116,56 @@ def _best(choices: Sequence[_Choice]) -> int:
     return next(c.step for c in sorted(choices) if not any(map(c.gives_way_to, choices)))
 
 
+def _choose(timing: Timing, moment: Moment, candidates: Sequence[_Candidate]) -> int:
+    """Return the step that should come next."""
+    time_left, fetch, choices = moment.time_left, timing.fetch.cycles, []
+    for step, deadline, cost, awaited in candidates:
+        unit = cost.unit
+        delay = max(time_left[each] for each in (unit, *_UNITS[awaited]))
+        # Another unit goes first only if that leaves the time to fetch the array's instruction.
+        start = max(delay, fetch) + (0 if unit is isa.Unit.ARRAY else fetch)
+        if unit is isa.Unit.ARRAY and time_left[unit] < delay and isa.Unit.DMA in _UNITS[awaited]:
+            # Its weights would be fetched ahead of that load, unless another transfer came between.
+            is_long = cost.queue >= _LONG_PREFETCH and can_wait_for_weights(cost)
+            start += 2 * fetch if is_long else 0
+        choices.append(_Choice(start, deadline, step, cost))
+    return _best(choices)
+
+
 def interleave(
     timing: Timing, steps: Sequence[Step], dependences: Dependences
 ) -> tuple[list[Step], int]:
     """Return the steps in the order in which to issue them, and their estimated cycles."""
     needs, player = dependences.needs, Player(timing)
     costs = [timing.cost(step.instruction) for step in steps]
+    units = [int(cost.unit) for cost in costs]
     ready, deadlines = _ReadySteps(steps, dependences), _deadlines(costs, needs)
+    choose = cache(partial(_choose, timing))
     #: The last step that each unit was given, unless a `wait` has seen it finish.
-    running: dict[isa.Unit, int] = {}
+    running: dict[int, int] = {}
 
-    def awaited(index: int) -> list[isa.Unit]:
-        own = costs[index].unit
-        return [unit for unit, step in running.items() if step in needs[index] and unit is not own]
-
-    def choice(index: int) -> _Choice:
-        unit = costs[index].unit
-        delay = max(player.time_left(each) for each in (unit, *awaited(index)))
-        # Another unit goes first only if that leaves the time to fetch the array's instruction.
-        fetching = 0 if unit is isa.Unit.ARRAY else timing.fetch.cycles
-        start = max(delay, timing.fetch.cycles) + fetching
-        if (
-            unit is isa.Unit.ARRAY
-            and player.time_left(unit) < delay
-            and isa.Unit.DMA in awaited(index)
-        ):
-            # Its weights would be fetched ahead of that load, unless another transfer came between.
-            is_long = costs[index].queue >= _LONG_PREFETCH and can_wait_for_weights(costs[index])
-            start += 2 * timing.fetch.cycles if is_long else 0
-        return _Choice(start, deadlines[index], index, costs[index])
+    def awaited(index: int) -> int:
+        wait = 0
+        for unit, step in running.items():
+            if step in needs[index]:
+                wait |= unit
+        return wait & ~units[index]
 
     program: list[Step] = []
     while choices := ready.choices():
-        index = _best([*map(choice, choices)]) if len(choices) > 1 else choices[0]
-        step, wait = steps[index], isa.NO_UNITS
-        for unit in awaited(index):
-            wait |= unit
+        index = first = choices[0]
+        if len(choices) > 1:
+            # Counted from one of them, the same candidates come again in every block.
+            candidates = [(n - first, deadlines[n] - first, costs[n], awaited(n)) for n in choices]
+            index = first + choose(player.moment, tuple(candidates))
+        step, wait = steps[index], awaited(index)
+        for unit in _UNITS[wait]:
             del running[unit]
-        running[costs[index].unit] = index
+        running[units[index]] = index
         ready.issue(index)
         player.issue(costs[index], wait)
         if wait:
-            step = step._replace(instruction=replace(step.instruction, wait=wait))
+            step = Step(replace(step.instruction, wait=isa.Unit(wait)), step.operation, step.buffer)
         program.append(step)
     assert len(program) == len(steps), "dependences point only backwards"
     player.issue(timing.cost(isa.End()), isa.ALL_UNITS)

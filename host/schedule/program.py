@@ -1,6 +1,8 @@
 """One run of the core: its instructions, and where its inputs and outputs lie in memory."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -113,6 +115,19 @@ class Program:
         return b"".join(part.ljust(aligned(len(part)), b"\0") for part in parts)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Planning makes many objects that all stay alive. Searching them takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def fit(
     segment: Segment,
     constants: Constants,
@@ -127,7 +142,7 @@ def fit(
     if placement.end > room.stop:
         return Excess(placement.end - room.start, len(room))
 
-    steps = forward(constants, emit(arch, lowered.operations, placement))
+    steps = forward(constants, emit(constants, lowered.operations, placement))
     steps = join_first_load(timing, with_head_starts(timing, steps))
     end = placement.end + (len(steps) + 1) * isa.INSTRUCTION_BYTES
     if end > room.stop:

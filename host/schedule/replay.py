@@ -13,7 +13,7 @@ instruction is therefore worked out once.
 import enum
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from matloom.spec.core import isa
@@ -67,28 +67,40 @@ class _Interval(NamedTuple):
     state: _State
 
 
+class Moment:
+    """A state of the core as an instruction starts, with what is known to follow from it."""
+
+    def __init__(self, state: _State) -> None:
+        self.state = state
+        #: By the next instruction's cost and its `wait`.
+        self.next: dict[tuple[Cost, int], tuple[_Interval, Moment]] = {}
+
+    @cached_property
+    def time_left(self) -> dict[isa.Unit, float]:
+        """How long each unit will be busy, if no more instructions start."""
+        return dict.fromkeys(PRIORITY, 0.0) | _run_out(self.state)
+
+
 class Player:
     """The model of a core, which is given a program one instruction at a time."""
 
     def __init__(self, timing: Timing) -> None:
-        self._play, self._run_out = cache(partial(_play, timing)), cache(_run_out)
-        self._state: _State = ()
-        self._time_left: dict[isa.Unit, float] | None = None
-        #: When the latest instruction started.
-        self.now = 0.0
+        self._timing, self._moment_of = timing, cache(Moment)
+        #: The core as the latest instruction started, and when that was.
+        self.moment, self.now = self._moment_of(()), 0.0
 
-    def time_left(self, unit: isa.Unit) -> float:
-        """Return how long from now a unit will be busy, if no more instructions start."""
-        if self._time_left is None:
-            self._time_left = self._run_out(self._state)
-        return self._time_left.get(unit, 0)
+    def issue(self, cost: Cost, wait: int) -> tuple[tuple[isa.Unit, float], ...]:
+        """Go on to an instruction's start.
 
-    def issue(self, cost: Cost, wait: isa.Unit) -> list[tuple[isa.Unit, float]]:
-        """Go on to an instruction's start. Return the units that finished meanwhile, and when."""
-        before = self.now
-        cycles, finished, self._state = self._play(self._state, cost, wait)
-        self.now, self._time_left = before + cycles, None
-        return [(unit, before + time) for unit, time in finished]
+        Return the units that finished meanwhile, each with its cycles since the start before.
+        """
+        known = self.moment.next
+        if (cost, wait) not in known:
+            interval = _play(self._timing, self.moment.state, cost, isa.Unit(wait))
+            known[cost, wait] = interval, self._moment_of(interval.state)
+        interval, self.moment = known[cost, wait]
+        self.now += interval.cycles
+        return interval.finished
 
 
 def replay(arch: Arch, instructions: Sequence[isa.Instruction]) -> list[tuple[float, float]]:
@@ -101,8 +113,9 @@ def replay(arch: Arch, instructions: Sequence[isa.Instruction]) -> list[tuple[fl
     for index, instruction in enumerate(instructions):
         cost = timing.cost(instruction)
         wait = isa.ALL_UNITS if isinstance(instruction, isa.End) else instruction.wait
-        for unit, time in player.issue(cost, wait):
-            ends[latest[unit]] = time
+        before = player.now
+        for unit, cycles in player.issue(cost, wait):
+            ends[latest[unit]] = before + cycles
         begins[index] = ends[index] = player.now
         latest[cost.unit] = index
     return list(zip(begins, ends, strict=True))

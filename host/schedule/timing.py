@@ -12,6 +12,7 @@ from functools import cache, cached_property, lru_cache
 from matloom.spec.core import isa, stream
 from matloom.spec.core.arch import Arch
 from matloom.spec.core.footprint import footprint
+from matloom.spec.core.forms import once_for_each_form
 from matloom.spec.core.isa import Unit
 from matloom.spec.core.machine import UPDATE_CYCLES, machine_of
 from matloom.spec.core.stream import ceil_div
@@ -125,8 +126,9 @@ class Timing:
         self.vector = lru_cache(_REMEMBERED)(self._vector)
         self.matmul = lru_cache(_REMEMBERED)(self._matmul)
         self.invert = lru_cache(_REMEMBERED)(self._invert)
+        self.cost = once_for_each_form(self._cost)
 
-    def cost(self, i: isa.Instruction) -> Cost:
+    def _cost(self, i: isa.Instruction) -> Cost:
         if isinstance(i, isa.Transfer):
             store, pitch = isinstance(i, isa.Store), 0 if i.gather else i.pitch
             narrow = isinstance(i, isa.Load) and i.narrow

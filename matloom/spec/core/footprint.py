@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from . import isa, windows
 from .arch import Arch
+from .forms import once_for_each_form
 from .isa import Mode
 
 
@@ -51,6 +52,7 @@ def footprint_under(window: isa.Window, i: isa.Instruction, arch: Arch) -> Footp
     return plain._replace(reads=(covered, *plain.reads[1:]))
 
 
+@once_for_each_form
 def footprint(i: isa.Instruction) -> Footprint:
     """Return the regions of an instruction that is not `windowed`. Operand a comes before b."""
     if isinstance(i, isa.Load):

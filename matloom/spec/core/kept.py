@@ -3,6 +3,7 @@
 import enum
 
 from . import isa
+from .forms import once_for_each_form
 from .isa import Mode
 
 
@@ -25,6 +26,7 @@ _READ_IN = {Mode.EXP: Kept.PEAK, Mode.SCALE: Kept.FACTOR}
 _WRITTEN_IN = {Mode.PEAK: Kept.PEAK, Mode.EXP: Kept.TOTAL, Mode.SQUARES: Kept.TOTAL}
 
 
+@once_for_each_form
 def kept_uses(i: isa.Instruction) -> tuple[Kept, Kept]:
     """Return what an instruction reads, and what it writes."""
     if isinstance(i, isa.Table):
