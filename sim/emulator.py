@@ -1,6 +1,7 @@
 """The core's program, instruction by instruction, in NumPy."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +12,26 @@ from matloom.spec.core.arch import Arch
 from matloom.spec.core.footprint import Region, footprint_under
 from matloom.spec.core.isa import Counter, Fault, Mode
 from matloom.spec.core.machine import machine_of
+from matloom.spec.core.stream import Bytes
 from matloom.spec.link.port import Outcome, Progress
 from matloom.spec.model import fixed
 from matloom.spec.model.fixed import Codes, Wide
 from matloom.support.errors import DeviceError
 
 from . import unpacked
-from .races import RaceCheck, Reservation, claim_of
+from .races import RaceCheck, Reservation, claim_of, stream_of
 
 #: So many instructions stay decoded and checked, at about 1 KiB each. A token of a language model
 #: takes some 3,000.
 _KEPT_INSTRUCTIONS = 1 << 15
 #: Weights are turned into floats this many at a time, so that they stay in the processor's cache.
 _WEIGHTS_AT_ONCE = 1 << 16
+#: So many instructions' records stay unpacked. A pass of a language model has some 1,500.
+_KEPT_RECORDS = 1 << 12
+#: The bytes of an instruction that hold its `memory` or its `stream`.
+_ADDRESS = range(4, 8)
+#: The largest magnitudes of a product of two codes, and of a bias.
+_LARGEST_TERM, _LARGEST_BIAS = fixed.CODE_MIN**2, 1 << (fixed.BIAS_BITS - 1)
 _NO_SUMS: Wide = np.zeros((0, 0), np.int64)
 
 
@@ -43,6 +51,10 @@ class _Checked(NamedTuple):
     #: Views of the scratchpad.
     operands: list[Codes]
     results: list[Codes]
+    #: A view of memory: its stream, or the rows that it transfers, unless those are listed.
+    data: NDArray[Any] = np.zeros(0, np.uint8)
+    #: The bytes from the first of those rows to the last, if it stores them.
+    stored: range = range(0)
 
 
 class Emulator:
@@ -53,16 +65,24 @@ class Emulator:
     """
 
     def __init__(self, arch: Arch) -> None:
-        self.arch = arch
+        self.arch, self._machine = arch, machine_of(arch)
         self.link_bytes = 0
         self.saturations = 0
         self.memory = np.zeros(arch.memory_bytes, np.uint8)
         self.scratchpad = np.zeros(arch.scratchpad_codes, np.int16)
         self._table = unpacked.table(bytes(stream.TABLE_BYTES))
         self._weights = unpacked.Weights(arch)
-        #: By an instruction's bytes, and the window that it runs under.
-        self._checked: dict[tuple[bytes, isa.Window], _Checked] = {}
+        #: By an instruction's bytes. One that is `windowed` is not among them.
+        self._checked: dict[bytes, _Checked] = {}
+        #: By those bytes without the address in memory, in which a model's blocks differ, and by
+        #: the window of an instruction that uses it.
+        self._forms: dict[tuple[bytes, isa.Window | None], _Checked] = {}
+        self._records = lru_cache(_KEPT_RECORDS)(partial(unpacked.records, arch))
         self._window_steps = isa.Window()
+        #: No sum of so few terms can wrap.
+        self._deepest_safe_sum = (
+            2 ** (arch.accumulator_bits - 1) - 1 - _LARGEST_BIAS
+        ) // _LARGEST_TERM
         #: The sums that the last product left for the next one.
         self._held = _NO_SUMS
         self._peak, self._total, self._mantissa, self._exponent = np.zeros(
@@ -87,7 +107,7 @@ class Emulator:
 
     def close(self) -> None:
         self.memory = np.zeros(0, np.uint8)
-        self._weights, self._checked = unpacked.Weights(self.arch), {}
+        self._weights, self._checked, self._forms = unpacked.Weights(self.arch), {}, {}
 
     def _window(self, address: int, length: int) -> NDArray[np.uint8]:
         if address + length > len(self.memory):
@@ -102,43 +122,38 @@ class Emulator:
             # Every instruction takes a cycle or more, and a program has no branches.
             for index in range(cycle_limit):
                 checked = self._fetch(program + index * isa.INSTRUCTION_BYTES)
-                instruction = checked.instruction
-                if isinstance(instruction, isa.End):
+                if isinstance(checked.instruction, isa.End):
                     break
-                self._carry_out(checked)
-                races.issue(index, checked.claim, self._stored(instruction))
+                races.issue(index, checked.claim, self._carry_out(checked))
             else:
                 raise DeviceError(f"The program did not end within {cycle_limit:,} cycles.")
         except ProgramFault as stop:
             fault = stop.fault
         return Outcome(fault, {Counter.SATURATIONS: self.saturations})
 
-    def _stored(self, i: isa.Instruction) -> range:
-        """Return the bytes of memory from the first that an instruction writes to the last."""
-        if not isinstance(i, isa.Store):
-            return range(0)
-        first, last = 0, (i.rows - 1) * i.pitch
-        if i.gather:
-            offsets = self._bytes(i.pitch, 4 * i.rows).view("<u4")
-            first, last = int(offsets.min()), int(offsets.max())
-        return range(i.memory + first, i.memory + last + 2 * i.cols)
-
     def _fetch(self, address: int) -> _Checked:
         code = self._bytes(address, isa.INSTRUCTION_BYTES).tobytes()
-        key = code, self._window_steps
-        checked = self._checked.get(key)
-        if checked is None:
-            if len(self._checked) == _KEPT_INSTRUCTIONS:
-                self._checked.clear()
-            checked = self._checked[key] = self._check(_decoded(code))
+        if checked := self._checked.get(code):
+            return checked
+        if max(len(self._checked), len(self._forms)) >= _KEPT_INSTRUCTIONS:
+            self._checked, self._forms = {}, {}
+        i = _decoded(code)
+        window = self._window_steps if isinstance(i, isa.Tiled) and i.windowed else None
+        form = code[: _ADDRESS.start] + code[_ADDRESS.stop :], window
+        if form not in self._forms:
+            self._forms[form] = self._check_form(i)
+        checked = self._check_memory(i, self._forms[form])
+        if window is None:
+            self._checked[code] = checked
         return checked
 
     def execute(self, i: isa.Instruction) -> None:
         """Carry out one instruction, or raise `ProgramFault`."""
-        self._carry_out(self._check(i))
+        self._carry_out(self._check_memory(i, self._check_form(i)))
 
-    def _check(self, i: isa.Instruction) -> _Checked:
-        if not _legal(self.arch, i):
+    def _check_form(self, i: isa.Instruction) -> _Checked:
+        """Check all that does not depend on an instruction's address in memory."""
+        if not (_legal(self.arch, i) and _is_aligned(self.arch, i)):
             raise ProgramFault(Fault.ILLEGAL_INSTRUCTION)
         _check_widths(self.arch, i)
         reads, writes = footprint = footprint_under(self._window_steps, i, self.arch)
@@ -150,32 +165,56 @@ class Emulator:
                 if not in_place and read.overlaps(written):
                     raise DeviceError(f"A result overlaps its operand: {isa.disassemble(i)}")
         if isinstance(i, isa.Streaming):
-            self._check_stream(i)
-        return _Checked(i, claim_of(machine_of(self.arch), i, footprint), operands, results)
+            if len(self._bytes(i.stream, i.stream_bytes)) != stream.consumed(self.arch, i):
+                raise ProgramFault(Fault.STREAM_LENGTH)
+        return _Checked(i, claim_of(self._machine, i, footprint), operands, results)
 
-    def _carry_out(self, checked: _Checked) -> None:
-        i, _, operands, results = checked
+    def _check_memory(self, i: isa.Instruction, form: _Checked) -> _Checked:
+        """Check the rest of an instruction, given one that differs only in that address."""
+        if not _is_aligned(self.arch, i):
+            raise ProgramFault(Fault.ILLEGAL_INSTRUCTION)
+        if isinstance(i, isa.Streaming):
+            if i.stream >> self._machine.memory.byte_address_bits:
+                raise ProgramFault(Fault.MEMORY_ADDRESS)
+            claim = form.claim._replace(stream=stream_of(i))
+            data = self._bytes(i.stream, i.stream_bytes)
+            return _Checked(i, claim, form.operands, form.results, data)
+        if isinstance(i, isa.Transfer) and not i.gather:
+            rows = self._rows(i, i.rows, i.pitch)
+            stored = _stored(i, 0, (i.rows - 1) * i.pitch)
+            return _Checked(i, form.claim, form.operands, form.results, rows, stored)
+        return form._replace(instruction=i)
+
+    def _carry_out(self, checked: _Checked) -> range:
+        """Return the bytes of memory from the first that the instruction writes to the last."""
+        i, _, operands, results, data, stored = checked
         result = None
         match i:
+            case isa.Load(gather=False):
+                result = data
+            case isa.Matmul():
+                result = self._matmul(i, data, *operands)
+            case isa.Vector():
+                result = self._vector(i, data, *operands)
+            case isa.Store(gather=False):
+                data[:] = operands[0]
             case isa.Load():
-                span, rows = self._in_memory(i, np.int8 if i.narrow else np.int16)
-                result = span[rows]
+                rows, places = self._listed(i)
+                result = rows[places]
             case isa.Store():
-                span, rows = self._in_memory(i, np.int16)
-                span[rows] = operands[0]
+                rows, places = self._listed(i)
+                rows[places] = operands[0]
+                stored = _stored(i, 2 * int(places.min()), 2 * int(places.max()))
             case isa.Table():
-                self._table = unpacked.table(self._constants(i).tobytes())
+                self._table = unpacked.table(data.tobytes())
             case isa.Window():
                 self._window_steps = i
-            case isa.Matmul():
-                result = self._matmul(i, *operands)
-            case isa.Vector():
-                result = self._vector(i, *operands)
             case isa.Invert():
                 factors = fixed.invert_rows(self._total[: i.rows] + i.epsilon, i.root)
                 self._mantissa[: i.rows], self._exponent[: i.rows] = factors
         if result is not None:
             results[0][:] = result
+        return stored
 
     def _matrix(self, region: Region) -> Codes:
         if region.last >= len(self.scratchpad):
@@ -188,37 +227,30 @@ class Emulator:
             raise ProgramFault(Fault.MEMORY_ADDRESS)
         return self.memory[address : address + length]
 
-    def _rows(self, address: int, rows: int, pitch: int, cols: int, kind: Any) -> NDArray[Any]:
-        size = np.dtype(kind).itemsize
-        span = self._bytes(address, (rows - 1) * pitch + cols * size)
-        return np.ndarray((rows, cols), kind, span, 0, (pitch, size))
+    def _rows(self, i: isa.Transfer, rows: int, pitch: int) -> NDArray[Any]:
+        """Return a view of some rows from a transfer's address on."""
+        kind = np.dtype(np.int8 if isinstance(i, isa.Load) and i.narrow else np.int16)
+        span = self._bytes(i.memory, (rows - 1) * pitch + i.cols * kind.itemsize)
+        return np.ndarray((rows, i.cols), kind, span, 0, (pitch, kind.itemsize))
 
-    def _constants(self, i: isa.Streaming) -> NDArray[np.uint8]:
-        return self._bytes(i.stream, i.stream_bytes)
-
-    def _check_stream(self, i: isa.Streaming) -> None:
-        if len(self._constants(i)) != stream.consumed(self.arch, i):
-            raise ProgramFault(Fault.STREAM_LENGTH)
-
-    def _in_memory(self, i: isa.Transfer, kind: Any) -> tuple[NDArray[Any], Any]:
-        """Return a view of memory as rows, and the index that picks a transfer's rows from it."""
-        if not i.gather:
-            return self._rows(i.memory, i.rows, i.pitch, i.cols, kind), slice(None)
+    def _listed(self, i: isa.Transfer) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return a view of memory as rows, and the places of a transfer's rows among them."""
         offsets = self._bytes(i.pitch, 4 * i.rows).view("<u4")
         if (offsets & 1).any():
             raise ProgramFault(Fault.MEMORY_ADDRESS)
         # A listed row may start at any even address.
         places = offsets >> 1
-        return self._rows(i.memory, int(places.max()) + 1, 2, i.cols, kind), places
+        return self._rows(i, int(places.max()) + 1, 2), places
 
-    def _finish(self, i: isa.Tiled, total: Wide, records: stream.Records) -> Codes:
-        codes, clipped = fixed.rescale(total, records.multiplier, records.shift)
-        if not (isinstance(i, isa.Vector) and i.mode == Mode.EXP):
+    def _finish(self, i: isa.Tiled, total: Wide, multiplier: Wide, shift: Wide) -> Codes:
+        codes, clipped = fixed.rescale(total, multiplier, shift)
+        if clipped and not (isinstance(i, isa.Vector) and i.mode == Mode.EXP):
             self.saturations += clipped
         return self._table.take(codes.view(np.uint16)) if i.table else codes
 
-    def _matmul(self, i: isa.Matmul, a: Codes, b: NDArray[Any] | None = None) -> Codes | None:
-        data = self._constants(i)
+    def _matmul(
+        self, i: isa.Matmul, data: Bytes, a: Codes, b: NDArray[Any] | None = None
+    ) -> Codes | None:
         if b is None:
             weights = self._weights.of(i, data)
             b = weights[: i.cols] if i.windowed else weights[: i.cols, : i.depth]
@@ -227,27 +259,29 @@ class Emulator:
             total = self._multiply_windows(i, b, multiply)
         else:
             total = multiply(a, b.T)
-        held, self._held = self._held[: i.rows, : i.cols], _NO_SUMS
+        held, self._held = self._held, _NO_SUMS
         if i.resume:
+            held = held[: i.rows, : i.cols]
             if held.shape != total.shape:
                 raise DeviceError(f"The product before did not hold its sums: {isa.disassemble(i)}")
             total = np.maximum(total, held) if i.largest else total + held
         if i.hold:
             self._held = total
             return None
-        _, record_data = unpacked.split(self.arch, i, data)
-        parameters = unpacked.records(stream.bare_records(self.arch, record_data), i.cols)
-        # The accumulator wraps.
-        spare = 64 - self.arch.accumulator_bits
-        total += parameters.bias
-        total <<= spare
-        total >>= spare
+        if i.source != isa.Source.SCRATCHPAD:
+            _, data = unpacked.split(self.arch, i, data)
+        records = self._records(data.tobytes(), i.cols)
+        total += records.bias
+        if i.resume or i.depth > self._deepest_safe_sum:
+            # The accumulator wraps.
+            spare = 64 - self.arch.accumulator_bits
+            total <<= spare
+            total >>= spare
+        multiplier, shift = records.multiplier, records.shift
         if i.scaled:
-            parameters = parameters._replace(
-                multiplier=fixed.row_multiplier(self._mantissa[: i.rows], parameters.multiplier),
-                shift=parameters.shift + self._exponent[: i.rows],
-            )
-        return self._finish(i, total, parameters)
+            multiplier = fixed.row_multiplier(self._mantissa[: i.rows], multiplier)
+            shift = shift + self._exponent[: i.rows]
+        return self._finish(i, total, multiplier, shift)
 
     def _largest_tile(self, a: NDArray[Any], b: NDArray[Any]) -> Wide:
         """Return what the tiles of a @ b give, if the largest sum is kept and not the total."""
@@ -271,7 +305,7 @@ class Emulator:
             totals.append(multiply(codes, weights[first : first + width, :depth].T))
         return np.hstack(totals)
 
-    def _vector(self, i: isa.Vector, a: Codes, b: Codes | None = None) -> Codes | None:
+    def _vector(self, i: isa.Vector, data: Bytes, a: Codes, b: Codes | None = None) -> Codes | None:
         if i.windowed:
             columns = np.arange(i.cols) * (not i.spread_a)
             a = self.scratchpad[windows.row_starts(i, self._window_steps)[:, None] + columns]
@@ -281,31 +315,39 @@ class Emulator:
             found = kept.max(axis=1, keepdims=True)
             peak[:] = np.maximum(peak, found) if i.resume else found
             return None
-        records = unpacked.records(stream.bare_records(self.arch, self._constants(i)), i.cols)
+        records = self._records(data.tobytes(), i.cols)
+        scale = records.multiplier, records.shift
         x, y = a.astype(np.int64), 1 if b is None else b
-        if not i.resume and i.mode in (Mode.EXP, Mode.SQUARES):
-            total[:] = 0
         match i.mode:
             case Mode.AFFINE:
-                return self._finish(i, (x << fixed.AFFINE_POINT) + records.bias, records)
+                return self._finish(i, (x << fixed.AFFINE_POINT) + records.bias, *scale)
             case Mode.ADD:
-                return self._finish(i, x * records.gain_a + y * records.gain_b, records)
+                return self._finish(i, x * records.gain_a + y * records.gain_b, *scale)
             case Mode.MUL:
-                return self._finish(i, x * y, records)
+                return self._finish(i, x * y, *scale)
             case Mode.MAXIMUM:
-                return self._finish(i, np.maximum(x, y), records)
+                return self._finish(i, np.maximum(x, y), *scale)
             case Mode.SCALE:
-                shifted = records._replace(shift=records.shift + self._exponent[: i.rows])
-                return self._finish(i, x * self._mantissa[: i.rows], shifted)
+                multiplier = self._mantissa[: i.rows] * records.multiplier
+                return self._finish(i, x, multiplier, records.shift + self._exponent[: i.rows])
             case Mode.EXP:
-                powers = self._finish(i, x - peak, records)
+                x -= peak
+                powers = self._finish(i, x, *scale)
                 if b is not None:
                     powers *= b != 0
-                total += powers.sum(axis=1, keepdims=True, dtype=np.int64)
+                sums = powers.sum(axis=1, keepdims=True, dtype=np.int64)
+                total[:] = total + sums if i.resume else sums
                 return powers
             case Mode.SQUARES:
-                total += (x * x * records.multiplier).sum(axis=1, keepdims=True)
+                sums = (x * x * records.multiplier).sum(axis=1, keepdims=True)
+                total[:] = total + sums if i.resume else sums
         return None
+
+
+def _stored(i: isa.Transfer, first_row: int, last_row: int) -> range:
+    """Return the bytes that a transfer may write, given the offsets of its outermost rows."""
+    is_store = isinstance(i, isa.Store)
+    return range(i.memory + first_row, i.memory + last_row + 2 * i.cols) if is_store else range(0)
 
 
 def _decoded(code: bytes) -> isa.Instruction:
@@ -331,12 +373,9 @@ def _legal(arch: Arch, i: isa.Instruction) -> bool:
         return False
     if isinstance(i, isa.Transfer):
         gather, narrow = i.gather, isinstance(i, isa.Load) and i.narrow
-        aligned = i.memory % 2 == 0 and i.pitch % (4 if gather else 2) == 0
         lacking = (gather and not abilities.gathers) or (narrow and not abilities.narrow_loads)
-        return aligned and not lacking
+        return not lacking
     if max(getattr(i, "rows", 1), getattr(i, "line", 1)) > arch.block_rows:
-        return False
-    if isinstance(i, isa.Streaming) and (i.stream | i.stream_bytes) % arch.word_bytes:
         return False
     if isinstance(i, isa.Matmul):
         if (i.hold or i.resume) and i.cols > arch.cols:
@@ -349,6 +388,12 @@ def _legal(arch: Arch, i: isa.Instruction) -> bool:
             return False
         return i.source in abilities.weight_sources
     return True
+
+
+def _is_aligned(arch: Arch, i: isa.Instruction) -> bool:
+    if isinstance(i, isa.Transfer):
+        return i.memory % 2 == 0 and i.pitch % (4 if i.gather else 2) == 0
+    return not isinstance(i, isa.Streaming) or (i.stream | i.stream_bytes) % arch.word_bytes == 0
 
 
 def _check_widths(arch: Arch, i: isa.Instruction) -> None:

@@ -20,9 +20,9 @@ from matloom.spec.model.fixed import Codes
 KEPT_BYTES = 1024 * MIB
 
 
-@lru_cache(maxsize=2048)
-def records(data: bytes, cols: int) -> Records:
+def records(arch: Arch, groups: bytes, cols: int) -> Records:
     """Return a record for each of `cols` columns, or just one if they are all the same."""
+    data = stream.bare_records(arch, np.frombuffer(groups, np.uint8))
     first = data[: stream.RECORD_BYTES]
     if data == first * (len(data) // stream.RECORD_BYTES):
         return stream.unpack_records(np.frombuffer(first, np.uint8))

@@ -1,5 +1,6 @@
 """A recording as segments with times. Each window starts where the last segment ended."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,9 @@ class Transcript:
         self._engine, self._recording = engine, prompt.source
         self._speech, self._tokenizer = reader.speech, reader.tokenizer
         self._stops = StopStrings(options.stop_strings)
+        #: The segments that a stop string may yet cut, and as much of their text as is safe.
+        self._unsure: deque[Cue] = deque()
+        self._safe_text = ""
         #: The frame at which the window starts.
         self._start = 0
         self._has_lost_words = False
@@ -53,20 +57,35 @@ class Transcript:
 
         self._start += settled
         if self._stops.is_found or self._start >= frames_of(self._recording):
+            if not self._stops.is_found:
+                yield from self._release(self._stops.before("", is_last=True))
             self.stop_reason = LENGTH if self._has_lost_words else ENDED
             return
         # The language that the first window found holds for all.
         window = speech.window(self._recording, self._start)
         self.text = self._engine.add(text.request._replace(ids=text.prompt, source=window))
 
-    def _pieces(self, start: int, end: int, ids: list[int]) -> list[Any]:
+    def _pieces(self, start: int, end: int, ids: list[int]) -> Iterator[Any]:
         """With no tokenizer, a segment's ids stand for its text."""
         assert self._speech.first_timestamp
         words = [token for token in ids if token < self._speech.first_timestamp]
+        times = start / FRAMES_A_SECOND, end / FRAMES_A_SECOND
         if self._tokenizer is None:
-            pieces: list[Any] = words
+            self.segments.append(Cue(*times, " ".join(map(str, words))))
+            yield from words
         else:
-            pieces = [self._stops.before(self._tokenizer.text(words), is_last=True)]
-        said = " ".join(map(str, pieces))
-        self.segments.append(Cue(start / FRAMES_A_SECOND, end / FRAMES_A_SECOND, said))
-        return [piece for piece in pieces if piece != ""]
+            self._unsure.append(Cue(*times, said := self._tokenizer.text(words)))
+            yield from self._release(self._stops.before(said, is_last=False))
+
+    def _release(self, safe: str) -> Iterator[str]:
+        """Give out the segments that this further text completes, or that a stop string ends."""
+        self._safe_text += safe
+        while self._unsure:
+            whole = self._unsure[0].text
+            is_cut = self._stops.is_found and self._safe_text
+            if len(whole) > len(self._safe_text) and not is_cut:
+                return
+            said, self._safe_text = self._safe_text[: len(whole)], self._safe_text[len(whole) :]
+            self.segments.append(self._unsure.popleft()._replace(text=said))
+            if said:
+                yield said
