@@ -99,10 +99,12 @@ class Workspace:
             self._send_constants()
         return constants
 
-    def prepare(self, graph: Graph, inputs: Mapping[str, Any]) -> Routine:
+    def prepare(
+        self, graph: Graph, inputs: Mapping[str, Any], open_keys: Mapping[str, int] = {}
+    ) -> Routine:
         """Schedule a graph for inputs like these. Too little memory is an error."""
         room = range(self._top, self.weights.arch.memory_bytes)
-        return self._prepare(graph, inputs, self.weights, room)
+        return self._prepare(graph, inputs, open_keys, self.weights, room)
 
     def routine(
         self,
@@ -111,21 +113,25 @@ class Workspace:
         inputs: Mapping[str, Any],
         constants: Constants | None = None,
         must_fit: bool = True,
+        open_keys: Mapping[str, int] = {},
     ) -> Routine | None:
         """As `prepare`, and recent routines are kept by a `key`, with their code on the core.
 
         Unless it `must_fit`, return None for a graph that would need more than the free `room`.
+        `open_keys` is as in `Segment`, and must hold for the inputs of each run.
         """
+        key = key, *open_keys.items()
         if self.room != self._programs.room:
             self._programs = ProgramCache(self.weights.arch, self.room, 1, moves_first=True)
             self._routines.clear()
         if key in self._routines and (self._routines[key] or not must_fit):
             routine = self._routines.pop(key)
         elif must_fit:
-            routine = self.prepare(graph(), inputs)
+            routine = self.prepare(graph(), inputs, open_keys)
         else:
             try:
-                routine = self._prepare(graph(), inputs, constants or self.weights, self.room)
+                weights = constants or self.weights
+                routine = self._prepare(graph(), inputs, open_keys, weights, self.room)
             except CapacityError:
                 routine = None
         if routine:
@@ -136,11 +142,18 @@ class Workspace:
         return routine
 
     def _prepare(
-        self, graph: Graph, inputs: Mapping[str, Any], constants: Constants, room: range
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Any],
+        open_keys: Mapping[str, int],
+        constants: Constants,
+        room: range,
     ) -> Routine:
         segments = _segments_of(graph)
         values = _on_host(segments[0], inputs)
-        program = build(segments[0], constants, values, room, self._addresses)
+        program = build(
+            segments[0]._replace(open_keys=open_keys), constants, values, room, self._addresses
+        )
         return Routine(graph, segments, program)
 
     def read(self, state: str, row: int) -> Codes:

@@ -11,6 +11,7 @@ from matloom.host.generate.drafts import Drafter, Habits
 from matloom.host.generate.engine import TextEngine
 from matloom.host.generate.settings import Settings
 from matloom.host.generate.texts import TextRequest
+from matloom.host.transport.runner import Runner
 from matloom.tasks.prompts import PromptReader
 from tests.host.decoding import Stepper
 from tests.test_generation import bundle
@@ -94,6 +95,18 @@ def test_a_long_prompt_is_read_in_passes_that_share_programs():
     stepper = Stepper(net, 200)
     stepper.extend((stepper.new(), [n % 50 for n in range(200)]))
     assert sorted(shape[:2] for shape in stepper.decoder.shapes_run) == [(64, 0), (80, 1)]
+
+
+def test_deep_in_a_text_masks_are_cut_and_values_are_transposed_on_the_array(monkeypatch):
+    programs, execute = [], Runner.execute
+    monkeypatch.setattr(Runner, "execute", lambda self, x: programs.append(x) or execute(self, x))
+    stepper = Stepper(matloom.connect("emu", "ecpix5-85f").load(bundle("llama")), 630)
+    stepper.extend((stepper.new(), [n % 50 for n in range(630)]))
+    shapes = sorted((rows, len(window)) for rows, _, window in stepper.decoder.shapes_run)
+    assert shapes == [(1, 640), (64, 256), (64, 512), (64, 672)]
+    steps = [step for program in programs for step in program.steps]
+    assert {step.operation.open_keys for step in steps} == {0, 256, 512}
+    assert any(step.buffer and step.buffer.name == "identity" for step in steps)
 
 
 def test_cells_move_into_the_gaps_that_others_leave(net):

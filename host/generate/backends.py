@@ -1,7 +1,7 @@
 """The two places where a step's graphs run: the core, and the host in real numbers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,7 +37,12 @@ class Backend(ABC):
 
     @abstractmethod
     def run(
-        self, key: Hashable, graph: Callable[[], Graph], inputs: Arrays, must_fit: bool = True
+        self,
+        key: Hashable,
+        graph: Callable[[], Graph],
+        inputs: Arrays,
+        must_fit: bool = True,
+        open_keys: Mapping[str, int] = {},
     ) -> bool:
         """Run the graph that `key` stands for. Return False if there is too little memory."""
 
@@ -59,9 +64,16 @@ class OnCore(Backend):
         self._workspace = workspace
 
     def run(
-        self, key: Hashable, graph: Callable[[], Graph], inputs: Arrays, must_fit: bool = True
+        self,
+        key: Hashable,
+        graph: Callable[[], Graph],
+        inputs: Arrays,
+        must_fit: bool = True,
+        open_keys: Mapping[str, int] = {},
     ) -> bool:
-        routine = self._workspace.routine(key, graph, inputs, must_fit=must_fit)
+        routine = self._workspace.routine(
+            key, graph, inputs, must_fit=must_fit, open_keys=open_keys
+        )
         if routine:
             self._workspace.run(routine, inputs)
         return routine is not None
@@ -81,7 +93,12 @@ class InRealNumbers(Backend):
         self._states: dict[str, Any] = {}
 
     def run(
-        self, key: Hashable, graph: Callable[[], Graph], inputs: Arrays, must_fit: bool = True
+        self,
+        key: Hashable,
+        graph: Callable[[], Graph],
+        inputs: Arrays,
+        must_fit: bool = True,
+        open_keys: Mapping[str, int] = {},
     ) -> bool:
         real.evaluate(graph(), inputs, states=self._states)
         return True

@@ -15,7 +15,15 @@ from .backends import Backend, InRealNumbers, OnCore
 from .cache import PAGE, Cells, EncoderInput, Entry, KVCache
 from .costs import Costs
 from .incremental import WANTED, PassShape
-from .passes import MOST_ROWS, WINDOW_STEP, PassLimits, PassRow, next_pass, rows_for_prompts
+from .passes import (
+    MOST_ROWS,
+    WINDOW_STEP,
+    PassLimits,
+    PassRow,
+    next_pass,
+    open_keys_of,
+    rows_for_prompts,
+)
 from .sampling import Choices
 from .shortlist import Selector
 from .steps import MOVED, Room, Steps, shapes_of
@@ -163,7 +171,9 @@ class Decoder:
         inputs[WANTED.name] = np.resize(list(wanted.values()), shape.wanted).astype(np.intp)
 
         backend.stamps[cells], self.workspace.first_cause = -1, _CLIPPED if clipped else None
-        if not backend.run(graph, lambda: graph, inputs, must_fit=shape.rows == 1):
+        masks = {cut.name: inputs[cut.name] for cut in cuts if cut.is_mask and not cut.of_source}
+        unmasked = open_keys_of(masks) if shape.rows >= self._limits.prompt_rows else {}
+        if not backend.run(graph, lambda: graph, inputs, shape.rows == 1, unmasked):
             return None
         backend.stamps[cells], backend.lengths[cells] = self.cache.stamps[cells], length
         if backend is self._core:

@@ -22,7 +22,7 @@ POSITIONS, KEY_POSITIONS, WANTED = Ref("@positions"), Ref("@key positions"), Ref
 
 #: In a pass of so few rows, a layer's results can all stay in the scratchpad, and so can an input
 #: of so few codes.
-_FEW_ROWS, _FEW_CODES = 32, 1 << 15
+_FEW_ROWS, _FEW_CODES = 64, 1 << 15
 
 
 class PassShape(NamedTuple):

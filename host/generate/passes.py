@@ -1,11 +1,14 @@
 """Cutting the rows of a step into passes, each with a shape that few programs will do for."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from matloom.spec.core.stream import ceil_div
 
+from ..schedule.masks import open_keys
 from .cache import PAGE, TokenSequence
 from .incremental import PassShape
 from .steps import Room
@@ -19,8 +22,8 @@ WINDOW_STEP = 32
 _WIDE = 512
 #: The most rows of a pass.
 MOST_ROWS = 256
-#: A long prompt goes in passes of one of these sizes, whose windows grow in steps of their own
-#: until they are wide. Several passes then share a program, and a small one is quick to plan.
+#: A long prompt goes in passes of one of these sizes, whose windows grow in steps of their own.
+#: Several passes then share a program, and a small one is quick to plan.
 _PROMPT_ROWS, _PROMPT_WINDOW_STEP = (64, 128, MOST_ROWS), 256
 #: The smallest is taken in which a row costs at most this times what it does in the largest.
 _PROMPT_SLOWDOWN = 1.1
@@ -70,6 +73,13 @@ def rows_for_prompts(cycles: Callable[[PassShape], float]) -> int:
     return next(n for n in _PROMPT_ROWS if of_a_row(n) <= _PROMPT_SLOWDOWN * of_a_row(MOST_ROWS))
 
 
+def open_keys_of(masks: Mapping[str, NDArray[Any]]) -> dict[str, int]:
+    """Return how much of each mask a prompt's pass can do without, in steps of its window."""
+    step = _PROMPT_WINDOW_STEP
+    counts = {name: open_keys(mask) // step * step for name, mask in masks.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
 def by_sequence(rows: Sequence[PassRow]) -> Iterator[list[PassRow]]:
     """Yield the runs of rows that have one sequence."""
     return (list(run) for _, run in groupby(rows, lambda row: row.sequence))
@@ -101,7 +111,9 @@ class _Extent(NamedTuple):
         rows, room = min(padded_rows(self.rows), limits.rows), limits.room
         wanted = self.wanted and min(padded_rows(self.wanted), rows, room.wanted)
         window = window_over(self.window.start, self.window.stop, room.cells)
-        if not wanted and rows >= limits.prompt_rows and len(window) <= _WIDE:
+        if not wanted and 2 * rows > limits.prompt_rows and len(window) > _WIDE:
+            rows = min(max(rows, limits.prompt_rows), limits.rows)
+        if not wanted and rows >= limits.prompt_rows:
             width = ceil_div(len(window), _PROMPT_WINDOW_STEP) * _PROMPT_WINDOW_STEP
             window = range(window.start, min(window.start + width, room.cells))
         return PassShape(rows, wanted, window, self.source_window)
@@ -115,7 +127,11 @@ def next_pass(
     Sharing saves a reading of the weights. But every row attends over the whole window, so a long
     prompt is quicker alone than with sequences whose cells lie far from its own.
     """
-    # The end of a prompt is not worth a pass of its own.
+    # The end of a prompt is not worth a pass of its own, unless its window is wide. A program
+    # for just that end then takes longer to plan than the pass that it saves takes to run.
+    unwanted = list(takewhile(lambda row: not row.is_wanted, rows[: limits.prompt_rows]))
+    if 2 * len(unwanted) > limits.prompt_rows and unwanted[-1].position >= _WIDE:
+        rows = unwanted
     is_end = rows[-1].is_wanted and len(rows) <= 2 * limits.prompt_rows
     fitting, wanted = [], 0
     for row in rows[: limits.rows if is_end else min(limits.prompt_rows, limits.rows)]:

@@ -102,6 +102,14 @@ def _cuts(start: int, stop: int, size: int) -> list[range]:
     return [range(at, min(at + size, stop)) for at in range(start, stop, size)]
 
 
+def _cut_at(ranges: Sequence[range], place: int) -> list[range]:
+    """Cut the range that a place lies in, so that one starts there."""
+    halves = (
+        (range(r.start, min(r.stop, place)), range(max(r.start, place), r.stop)) for r in ranges
+    )
+    return [half for pair in halves for half in pair if half]
+
+
 def _tapered(across: Sequence[range | None], group: int) -> list[range | None]:
     """Halve the last block of columns again and again: nothing hides the last one's store."""
     cuts = list(across)
@@ -308,7 +316,8 @@ class _Emitter:
                 cols = range(before + cols.start, before + cols.stop)
             places = [*operands, out]
             self._add([instructions.product(arch, op, places, count, cols, terms, halved)])
-        elif strips := self._strips(write, cols):
+        elif (strips := self._strips(write, cols)) or op.open_keys:
+            strips = _cut_at(strips or [cols], op.open_keys)
             self._in_strips(step, [window._replace(cols=strip) for strip in strips])
         elif op.recipe.unit is Worker.VECTOR or operands[0] != out:
             self._add(instructions.passes(arch, op, operands, out, count, cols))
@@ -318,15 +327,18 @@ class _Emitter:
         op, (*reads, write) = self.members[step], self.stage.accesses[step]
         by_strip = []
         for strip in strips:
-            operands = [self._operand(op, index, read, strip) for index, read in enumerate(reads)]
             rows, cols = strip.of_result(op)
+            operands = [self._operand(op, 0, reads[0], strip)]
+            if len(reads) > 1 and cols.start >= op.open_keys:
+                in_mask = range(cols.start - op.open_keys, cols.stop - op.open_keys)
+                operands.append(self._operand(op, 1, reads[1], strip._replace(cols=in_mask)))
             out = self._place(op.out, write, rows, cols)
             resume = cols.start > 0
             by_strip.append(
                 instructions.passes(self.arch, op, operands, out, len(rows), cols, resume)
             )
         for one_pass in zip(*by_strip, strict=True):
-            self._add(one_pass)
+            self._add(one_pass[:1] if isinstance(one_pass[0], isa.Invert) else one_pass)
 
     def _operand(self, op: Operation, index: int, read: Access, window: _Window) -> ScratchBlock:
         """Return where an operand lies. A patch or a piece is loaded only now."""

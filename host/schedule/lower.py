@@ -97,6 +97,11 @@ class _Lowering:
         self.transposes: dict[tuple[Buffer, int], Buffer] = {}
         self.constant_codes: dict[Buffer, NDArray[Any]] = {}
         self.users, self.read_back = users(needed), set(segment.downloads)
+        self.open_keys = {
+            mask: count
+            for mask, count in segment.open_keys.items()
+            if all(user.op == "softmax" for user in self.users[mask])
+        }
         whole = {node.name: node for node in segment.core}
         for node in (whole[each.name] for each in needed):
             self.node = node
@@ -159,9 +164,14 @@ class _Lowering:
 
     def _view(self, ref: Ref) -> View:
         if ref.name not in self.views:
-            shape = np.shape(self.values[ref.name])
+            left_out = self.open_keys.get(ref.name)
+
+            def sent(values: Values) -> Any:
+                return values[ref.name][..., left_out:] if left_out else values[ref.name]
+
+            shape = np.shape(sent(self.values))
             buffer = Buffer(ref.name, math.prod(shape), Origin.UPLOAD)
-            self.uploads.append(Upload(buffer, lambda values: np.asarray(values[ref.name], "<i2")))
+            self.uploads.append(Upload(buffer, lambda values: np.asarray(sent(values), "<i2")))
             self.views[ref.name] = View.whole(buffer, shape)
         return self.views[ref.name]
 
@@ -358,6 +368,10 @@ class _Lowering:
     def _elementwise(self, args: Values) -> View:
         names = RECIPES[self.node.op].operands
         operands = [self._view(args[name]) for name in names if args.get(name)]
+        if args.get("keep") and args["keep"].name in self.open_keys:
+            x, mask = operands
+            mask = mask.through(np.broadcast_to, (*x.shape[:-1], mask.shape[-1]))
+            return self._compute(x.shape, [x, mask])
         channels = [
             np.shape(arg)
             for name, arg in args.items()

@@ -1,4 +1,4 @@
-"""Telling a causal mask by its codes, so that a program may leave out the keys that it hides."""
+"""Telling from a mask's codes what a program may leave out: hidden keys, or a part of the mask."""
 
 from typing import Any
 
@@ -13,6 +13,12 @@ def is_causal(mask: NDArray[Any]) -> bool:
     """Tell whether a mask is square, and hides every key that comes after its query."""
     is_square = np.ndim(mask) >= 2 and mask.shape[-1] == mask.shape[-2] > 1
     return is_square and not np.triu(mask, 1).any()
+
+
+def open_keys(mask: NDArray[Any]) -> int:
+    """Return how many keys, from the first, a mask hides from no query. The last never counts."""
+    is_open = np.all(mask, axis=tuple(range(mask.ndim - 1)))
+    return int(np.argmin(np.append(is_open[:-1], False)))
 
 
 def is_causal_view(mask: View, codes: NDArray[Any]) -> bool:

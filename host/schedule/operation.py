@@ -64,6 +64,12 @@ class Operation:
         return self.operands[0].cols if self.recipe.unit is Worker.ARRAY else 0
 
     @property
+    def open_keys(self) -> int:
+        """Of a softmax: the leading columns that lie before those of its mask."""
+        is_masked = self.node.op == "softmax" and self.recipe.whole_rows and len(self.operands) == 2
+        return self.out.cols - self.operands[1].cols if is_masked else 0
+
+    @property
     def matrices(self) -> tuple[Matrix, ...]:
         return *self.operands, self.out
 

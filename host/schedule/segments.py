@@ -26,6 +26,8 @@ class Segment(NamedTuple):
     needs: list[str]
     #: Those of them that are a softmax's mask. A program skips the keys that a causal one hides.
     masks: Sequence[str] = ()
+    #: Masks whose first so many keys are known to be open. A program gets only the rest of each.
+    open_keys: Mapping[str, int] = {}
 
     def key(self, values: Mapping[str, Any]) -> Hashable:
         """Return all that a program for this segment depends on."""

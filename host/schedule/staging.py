@@ -1,9 +1,9 @@
 """Loading a state's values as they lie, and transposing them on the array.
 
 Generation keeps its values with a row for each token, and the array needs them by columns. A load
-that transposes takes a cycle a code, and leaves the memory idle for much of that time. Where a stage
-has room and its array has time, the values instead arrive piece by piece in two *staging* slots,
-from which the array [transposes](transposing.py) them into their tile.
+that transposes takes a cycle a code, and leaves the memory idle for much of that time. Where a
+stage has room and its array has time, the values instead arrive piece by piece in two *staging*
+slots, from which the array transposes them into their tile, as in `transposing`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -89,7 +89,8 @@ def staging_of(constants: Constants, stage: Stage, members: Sequence[Operation])
 
     piece = groups * arch.cols
     products = ceil_div(tokens, piece) * ceil_div(channels, side)
-    on_the_array = products * timing.matmul(side, piece, side, isa.Source.SCRATCHPAD, True).cycles
+    part = min(side, channels)
+    on_the_array = products * timing.matmul(part, piece, part, isa.Source.SCRATCHPAD, True).cycles
     plain = timing.transfer(1, channels * tokens, False).cycles + products * timing.fetch.cycles
     if max(plain, on_the_array) >= transfer(timing, channels, tokens, tile.source, False).cycles:
         return None

@@ -87,6 +87,12 @@ def test_faults(instruction, fault):
     assert run(instruction) == fault
 
 
+def test_an_instruction_like_an_earlier_one_is_still_checked_at_its_own_address():
+    assert run(isa.Load(memory=2048), isa.Load(memory=2049)) == Fault.ILLEGAL_INSTRUCTION
+    assert run(isa.Load(cols=2), isa.Load(memory=(32 << 20) - 2, cols=2)) == Fault.MEMORY_ADDRESS
+    assert run(VECTOR, replace(VECTOR, stream=32 << 20)) == Fault.MEMORY_ADDRESS
+
+
 def test_a_kept_instruction_is_still_checked_for_races():
     core, load = Emulator(Arch()), isa.Load(memory=2048, scratch=100, cols=8)
     reader = isa.Vector(a=107, out=200, **RECORDS)

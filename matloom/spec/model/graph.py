@@ -161,19 +161,28 @@ class Graph:
         return any(node.op == "state" for node in self.nodes)
 
 
+#: What most arguments are. To tell that is much quicker than to tell that they are no `Mapping`.
+_PLAIN = int, float, str, np.ndarray, type(None)
+
+
 def refs(value: Any) -> Iterator[Ref]:
     """Yield every `Ref` in a nested argument, in order."""
     if isinstance(value, Ref):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from refs(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, _PLAIN):
+                yield from refs(item)
+    elif isinstance(value, Mapping):
+        yield from refs(list(value.values()))
 
 
 def substitute(value: Any, replace: Callable[[Ref], Any]) -> Any:
     """Copy a nested argument with each `Ref` replaced."""
     if isinstance(value, Ref):
         return replace(value)
+    if isinstance(value, _PLAIN):
+        return value
     if isinstance(value, Mapping):
         return {key: substitute(item, replace) for key, item in value.items()}
     if isinstance(value, list | tuple):
