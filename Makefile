@@ -28,7 +28,7 @@ demo: $(call with,demo) ## train a classifier and run it on the simulated hardwa
 test: lint simulators ## check style and types, and run the tests
 	$(pytest)
 
-test-slow: $(call with,dev) simulators riscv-gcc ## run the rest: real models, place and route
+test-slow: $(call with,slow) simulators riscv-gcc ## run the rest: real models, place and route
 	$(pytest) -m slow
 
 BOARDS = colorlight-i9 ecpix5-85f icebreaker icepi-zero icesugar-pro tang-nano-9k tang-primer-20k \
@@ -65,6 +65,7 @@ $(VENV)/.has-torch:
 	sh scripts/install-torch.sh $(python)
 	touch $@
 
-$(VENV)/.has-litex $(VENV)/.has-demo $(VENV)/.has-dev: $(VENV)/.has-%: $(VENV)/.has-torch pyproject.toml
+$(VENV)/.has-litex $(VENV)/.has-demo $(VENV)/.has-dev $(VENV)/.has-slow: $(VENV)/.has-%: \
+		$(VENV)/.has-torch pyproject.toml
 	$(python) -m pip install --editable ".[$*]"
 	touch $@

@@ -27,6 +27,7 @@ COMMANDS = {
     "inspect": "show a bundle's layers, where it fits and how fast it should run",
     "run": "run a bundle on a simulator or a board",
     "generate": "continue a prompt, chat, translate or transcribe",
+    "serve": "serve models over HTTP, with OpenAI's interface",
     "verify": "compare a bundle's results with PyTorch's",
     "images": "write weights as memory image files for your own design",
     "verilog": "write the core as Verilog",
