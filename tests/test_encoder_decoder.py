@@ -18,6 +18,8 @@ from matloom.data.recordings import read_recording
 from matloom.data.samples import read_input
 from matloom.export.decoders import with_decoder_inputs
 from matloom.export.sources.models import load_model
+from matloom.host.generate.cache import Entry
+from matloom.host.generate.decoder import Decoder
 from tests.export.sources import folders
 from tests.host.decoding import Stepper
 from tests.test_engine import come_and_go
@@ -140,6 +142,30 @@ def test_a_boards_core_gives_a_single_token(speech):
     stream = matloom.generate(net, folder / "sounds" / "0.wav", 1)
     assert list(stream) == list(matloom.generate(net, folder / "sounds" / "0.wav", 1, cache=False))
     assert stream.tokens == 1
+
+
+def test_the_language_of_the_last_recording_is_checked_with_the_first_token(speech, monkeypatch):
+    folder, bundle = speech
+    net, path = matloom.connect("emu").load(bundle), folder / "sounds" / "0.wav"
+    wanted = list(matloom.generate(net, path, 1, stop=(), drafts=False))
+    steps, step = [], Decoder.step
+    monkeypatch.setattr(Decoder, "step", lambda self, x: steps.append(x) or step(self, x))
+    assert list(matloom.generate(net, path, 1, stop=())) == wanted
+    [[_, language, _]] = steps
+    # A wrong guess costs a step, and changes nothing.
+    [net.kept._last_pick] = set(LANGUAGES.values()) - {language.token}
+    assert list(matloom.generate(net, path, 1, stop=())) == wanted
+    assert len(steps) == 3
+
+
+def test_the_host_keeps_the_same_keys_and_values_in_real_numbers(speech):
+    folder, bundle = speech
+    source = heard(folder / "sounds" / "0.wav", bundle)
+    stepper = Stepper(matloom.connect("emu").load(bundle), 8, source=source)
+    stepper.decoder._cause = lambda row: "every text is measured"
+    with stepper.session.turn():
+        [(_, suspect)] = stepper.decoder.step([Entry(stepper.new(source), 0, 2, best=1)])
+    np.testing.assert_allclose(suspect.found, suspect.expected, atol=0.02 * suspect.found.std())
 
 
 def test_recordings_that_come_and_go_get_their_own_tokens(speech):

@@ -1,6 +1,7 @@
 """Whisper's language, task and timestamps, long recordings and subtitles."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,11 @@ from matloom.data import subtitles
 from matloom.data.recordings import read_recording
 from matloom.data.speech import Speech
 from matloom.data.subtitles import Cue
+from matloom.host.generate.texts import TextRequest
 from matloom.host.generate.timestamps import Timestamps
 from matloom.tasks import prompts
+from matloom.tasks.generate_options import Options
+from matloom.tasks.transcripts import Transcript
 from tests.test_encoder_decoder import export, heard, hum
 
 END, FIRST_TIME, WORDS = 20, 27, 78
@@ -142,6 +146,27 @@ SPEECH = Speech({"en": 22, "fr": 23}, {"translate": 24, "transcribe": 25}, 26, 2
 def test_the_next_window_starts_where_the_last_whole_segment_ended(tokens, times, settled):
     found, frames = SPEECH.segments(tokens, 90)
     assert ([each[:2] for each in found], frames) == (times, settled)
+
+
+@pytest.mark.parametrize(
+    ("stop", "said"),
+    [("b c", [" a "]), (" c", [" a b"]), ("d e", [" a b", " c "]), ("b x", [" a b", " c d", " e"])],
+)
+def test_a_stop_string_is_found_across_segments_and_windows(stop, said):
+    windows = iter([[27, 1, 2, 37, 37, 3, 4, 47], [27, 5, 37]])
+    engine = SimpleNamespace(
+        add=lambda request: SimpleNamespace(
+            tokens=[*next(windows), END], stop_reason="end", error=None, request=request, prompt=[]
+        )
+    )
+    letters = SimpleNamespace(text=lambda ids: "".join(" " + "_abcde"[token] for token in ids))
+    reader = SimpleNamespace(speech=SPEECH, tokenizer=letters)
+    recording = SimpleNamespace(source={"features": np.zeros((1, 1, 150))})
+    transcript = Transcript(engine, TextRequest([], 9), recording, reader, Options(stop=stop))
+    pieces = []
+    while transcript.stop_reason is None:
+        pieces += transcript.new_pieces()
+    assert pieces == [segment.text for segment in transcript.segments] == said
 
 
 def test_a_call_chooses_the_tokens_that_the_decoder_starts_with():

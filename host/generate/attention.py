@@ -9,15 +9,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from matloom.spec.core.stream import ceil_div
 from matloom.spec.model.causality import Cache
 from matloom.spec.model.graph import Node, Ref
+from matloom.spec.model.signature import Arrays
 
 from .cache import PAGE, Cells
 
 Shape = tuple[int, ...]
+
+#: After the name of a list of rows: the rows of an encoder's last page.
+_LAST_PAGE = " of the last page"
 
 
 class Nodes(list[Node]):
@@ -38,10 +41,10 @@ class Nodes(list[Node]):
 class CacheLayout(NamedTuple):
     """How the keys or the values of one attention lie in a state of `cells` cells.
 
-    The state is a matrix, of which `put` writes listed rows. Each head has a row for each cell, so
-    the keys that it attends over are consecutive. The array takes values transposed, which costs
-    the DMA a cycle a code. So an encoder's values, which are written once and read for every token,
-    are stored transposed: each channel has a row for each page.
+    Each head has a row for each cell, so the keys that it attends over are consecutive, and `put`
+    writes listed rows. The array takes values transposed, which takes time. So an encoder's values,
+    which are written once and read for every token, are stored transposed: each channel has a row
+    for each page.
     """
 
     cache: Cache
@@ -51,20 +54,27 @@ class CacheLayout(NamedTuple):
 
     @property
     def state(self) -> Node:
-        shape = self._lines * self._places, PAGE if self._is_transposed else self.cache.size
+        shape: Shape = self._lines * self._places, PAGE if self._is_transposed else self.cache.size
+        if self._is_stacked:
+            shape = self._lines, self._places, self.cache.size
         # Unused cells are masked, but other keys than zeros there could count as saturations.
         return Node(self.cache.name, "state", {"shape": shape, "initial": 0})
 
     @property
     def row_list(self) -> str:
-        """The name of the input that `rows_of` fills. States that lie alike share it."""
-        return f"@rows {self._lines, self._places, self._is_transposed, self.by_heads}"
+        """The name of an input that `row_lists` fills. States that lie alike share it."""
+        kind = self._is_stacked, self._is_transposed, self.by_heads
+        return f"@rows {self._lines, self._places, *kind}"
 
-    def rows_of(self, cells: Cells) -> NDArray[np.intp]:
-        """Return the rows of the state that hold some cells."""
+    def row_lists(self, cells: Cells) -> Arrays:
+        """Return the inputs that list the rows of the state which hold some cells."""
+        if self._is_stacked:
+            return {self.row_list: cells}
         places = cells[::PAGE] // PAGE if self._is_transposed else cells
-        rows = places[:, None] + self._places * np.arange(self._lines)
-        return (rows.T if self.by_heads else rows).ravel()
+        rows = self._places * np.arange(self._lines)[:, None] + places
+        if self._is_transposed:
+            return {self.row_list: rows[:, :-1], self.row_list + _LAST_PAGE: rows[:, -1]}
+        return {self.row_list: (rows if self.by_heads else rows.T).ravel()}
 
     def put(self, nodes: Nodes, new: Ref, shape: Shape) -> Ref:
         """Add nodes that store some positions of the cache's source, and return the state."""
@@ -72,17 +82,26 @@ class CacheLayout(NamedTuple):
         *heads, codes = (axis for axis in range(len(shape)) if axis != cache.axis)
         axes = [*heads, cache.axis, codes] if self.by_heads else [cache.axis, *heads, codes]
         rows = nodes.add("permute", x=new, axes=axes)
-        if self._is_transposed:
-            rows = nodes.reshaped(rows, count, cache.width)
-            # The last position is repeated to the end of its page.
-            padded = np.minimum(np.arange(ceil_div(count, PAGE) * PAGE), count - 1)
-            rows = nodes.add("take", x=rows, indices=padded, axis=0)
-            rows = nodes.add(
-                "permute", x=nodes.reshaped(rows, -1, PAGE, cache.width), axes=[0, 2, 1]
-            )
-        rows = nodes.reshaped(rows, -1, self.state.args["shape"][1])
         nodes.append(self.state)
+        if self._is_transposed:
+            return self._put_pages(nodes, nodes.reshaped(rows, count, cache.width), count)
+        rows = nodes.reshaped(rows, -1, *[self._lines] * self._is_stacked, cache.size)
         return nodes.add("put", state=Ref(cache.name), x=rows, rows=Ref(self.row_list))
+
+    def _put_pages(self, nodes: Nodes, rows: Ref, count: int) -> Ref:
+        """The last page has the last positions, as `EncoderInput.cells` says."""
+        if count < PAGE:
+            repeating_the_last = np.minimum(np.arange(PAGE), count - 1)
+            rows, count = nodes.add("take", x=rows, indices=repeating_the_last, axis=0), PAGE
+        channels, state = nodes.add("permute", x=rows, axes=[1, 0]), Ref(self.cache.name)
+        last = nodes.add("slice", x=channels, axis=1, start=count - PAGE, stop=count)
+        if pages := ceil_div(count, PAGE) - 1:
+            others = nodes.add("slice", x=channels, axis=1, start=0, stop=pages * PAGE)
+            others = nodes.reshaped(others, -1, pages, PAGE)
+            nodes.add("put", state=state, x=others, rows=Ref(self.row_list))
+            # The next put must start from the state as this one leaves it.
+            nodes.append(self.state)
+        return nodes.add("put", state=state, x=last, rows=Ref(self.row_list + _LAST_PAGE))
 
     def operand(self, nodes: Nodes, state: Ref, window: range) -> Ref:
         """Add views of some cells as the second operand of their product."""
@@ -100,6 +119,11 @@ class CacheLayout(NamedTuple):
     @property
     def _is_transposed(self) -> bool:
         return self.cache.of_source and not self.cache.by_columns
+
+    @property
+    def _is_stacked(self) -> bool:
+        """An encoder's keys are a matrix for each head. A block of them is stored as it is made."""
+        return self.cache.of_source and self.cache.by_columns
 
     @property
     def _lines(self) -> int:

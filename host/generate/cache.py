@@ -34,8 +34,12 @@ class EncoderInput:
 
     @property
     def cells(self) -> Cells:
+        """The cell of each position. The last of several pages ends with the last position."""
         starts = PAGE * np.array(self.pages, np.intp)
-        return (starts[:, None] + np.arange(PAGE)).ravel()[: self.length]
+        places = np.arange(self.length)
+        if len(self.pages) > 1:
+            places[PAGE * (len(self.pages) - 1) :] += PAGE * len(self.pages) - self.length
+        return np.asarray(starts[places // PAGE] + places % PAGE, np.intp)
 
 
 @dataclass(eq=False)

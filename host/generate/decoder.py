@@ -194,7 +194,7 @@ class Decoder:
     def _row_lists(self, cells: Cells, of_source: bool) -> Arrays:
         layouts = self.steps.layouts(self.room).values()
         alike = {each.row_list: each for each in layouts if each.cache.of_source == of_source}
-        return {name: layout.rows_of(cells) for name, layout in alike.items()}
+        return dict(pair for each in alike.values() for pair in each.row_lists(cells).items())
 
     def _close_gaps(self) -> None:
         """Texts that leave make gaps among the cells, which the others would attend over."""

@@ -21,7 +21,7 @@ from .passes import MOST_ROWS, PassRow, padded_rows, window_over
 from .sampling import Choices
 from .sizing import MOST_TEXTS, decoder_for
 from .steps import Steps
-from .texts import Running, Text, TextRequest
+from .texts import Opening, Running, Text, TextRequest
 from .whole_texts import whole_text_step
 
 #: The most guesses for one text in one step.
@@ -75,6 +75,8 @@ class TextEngine:
         self._running: list[Running] = []
         #: The sequence of the last text to finish, for a next turn that starts with its tokens.
         self._finished: TokenSequence | None = None
+        #: The token that the model last picked to start a text with, such as a language.
+        self._last_pick: int | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -143,6 +145,7 @@ class TextEngine:
         self._admit()
         if not (entries := self._entries()):
             return []
+        entries += self._guessed_openings(entries)
         predictions = self._predict([*entries, *self._drafts(entries)])
         before = [(running.text, len(running.text.tokens)) for running in self._running]
         for running in self._running:
@@ -215,6 +218,14 @@ class TextEngine:
         alone = PassShape(len(ids), 1, range(len(ids)))
         return (parent, lengths[parent]) if cycles(sharing) < cycles(alone) else (None, 0)
 
+    def _guessed_openings(self, entries: Sequence[Entry]) -> list[Entry]:
+        """If Whisper finds the language that is guessed, one pass also gives its first token."""
+        if self._decoder is None or self._decoder.most_rows_with_logits == 1:
+            return []
+        asking = {entry.sequence for entry in entries if entry.best}
+        texts = (running for running in self._running if running.sequences[0] in asking)
+        return [entry for running in texts for entry in running.guessed_opening(self._last_pick)]
+
     def _drafts(self, entries: Sequence[Entry]) -> list[Entry]:
         """List the guesses that are expected to save more time than they take."""
         decoder, cache, rows = self._decoder, self._cache, len(entries)
@@ -266,13 +277,17 @@ class TextEngine:
         ids = list(text.search.hypotheses[0])
         path: tuple[int, ...] = ()
         while self._is_right(text, [predictions[sequence].suspect for sequence in sequences]):
+            was_opening = isinstance(text.search, Opening)
             parents = text.extend([predictions[sequence].choices for sequence in sequences])
             sequences = [sequences[parent] for parent in parents]
-            if not drafter:
+            if drafter:
+                drafter.observe([*ids, *path], text.tokens[-1])
+            if text.stop_reason:
                 break
-            drafter.observe([*ids, *path], text.tokens[-1])
-            path += (text.tokens[-1],)
-            if text.stop_reason or path not in running.guessed:
+            known, path = len(path), tuple(text.search.hypotheses[0][len(ids) :])
+            if was_opening:
+                self._last_pick = path[known]
+            if path not in running.guessed:
                 break
             sequences = [running.guessed[path]]
         if drafter:

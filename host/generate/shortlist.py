@@ -67,20 +67,24 @@ class Selector:
         # A shortlist cannot tell whether its last token is the earliest of equals.
         needed = [next((s for s in self._shortlists if s.count > n), None) for n in counts.values()]
         shortlist = max(filter(None, needed), key=lambda each: each.count, default=None)
-        answers = self._select(shortlist, rows) if shortlist else None
+        # Leading rows that need all their logits, as Whisper's language does, are left out.
+        first = min((row for row, each in zip(counts, needed, strict=True) if each), default=0)
+        first = first if first > min(counts, default=0) else 0
+        answers = self._select(shortlist, range(first, rows)) if shortlist else None
         found = []
         for row, count in counts.items():
-            if shortlist and answers is not None:
-                tokens, codes = shortlist.read(answers[row])
+            if shortlist and answers is not None and row >= first:
+                tokens, codes = shortlist.read(answers[row - first])
                 if len(tokens) >= count:
                     found.append((tokens, (codes * self._scale[0]).astype(np.float32)))
                     continue
             found.append(best(self._whole_row(row), max(count, min(_GROUPS))))
         return found
 
-    def _select(self, shortlist: "Shortlist", rows: int) -> NDArray[np.float32] | None:
+    def _select(self, shortlist: "Shortlist", rows: range) -> NDArray[np.float32] | None:
         """Return None if the core has no room for it."""
-        workspace, graph = self._workspace, partial(shortlist.selection, self._state, rows)
+        workspace = self._workspace
+        graph = partial(shortlist.selection, self._state, len(rows), rows.start)
         if shortlist not in self._constants:
             self._constants[shortlist] = workspace.add_constants(graph().nodes)
         if (constants := self._constants[shortlist]) is None:
@@ -116,14 +120,14 @@ class Shortlist:
         answer = self.count + sum(self.count + each.left_over for each in self._rounds)
         return 4 * answer < self._vocabulary
 
-    def selection(self, state: Node, rows: int) -> Graph:
-        """Return a graph whose output has what `read` takes, for each of a state's first rows."""
+    def selection(self, state: Node, rows: int, first: int = 0) -> Graph:
+        """Return a graph whose output has what `read` takes, for so many of a state's rows."""
         add, most = _Nodes([state]), _GROUPS[self.count]
         numbers = add("constant", codes=np.arange(most, dtype=np.int16)[None])
         odd = add("constant", codes=np.arange(1, 2 * most, 2, dtype=np.int16))
         earlier = add("add", a=add.shaped(numbers, -1, 1), b=odd, gain_a=4, gain_b=-2, **_SIGN)
 
-        rest, answers = add.part(Ref(state.name), 0, 0, rows), []
+        rest, answers = add.part(Ref(state.name), 0, first, first + rows), []
         for lines, groups, left_over in self._rounds:
             size = lines * groups
             answers += [add.part(rest, 1, size, size + left_over)] if left_over else []

@@ -55,7 +55,7 @@ class Search(Protocol):
         """Add a token. Return, for each new hypothesis, the place of the one that it grew from."""
 
 
-class _Opening:
+class Opening:
     """The tokens that a decoder starts with. The model picks some, such as a language."""
 
     best = EVERY_TOKEN
@@ -73,6 +73,12 @@ class _Opening:
         self._add_fixed_tokens()
         return [0]
 
+    def guessed(self, usual: int | None) -> "Opening":
+        """Return the opening as it will be if the model picks as it last did, or else its first."""
+        allowed = self.rest[0]
+        pick = usual if usual is not None and usual in allowed else min(allowed)
+        return Opening([*([token] for token in self.hypotheses[0]), [pick], *self.rest[1:]])
+
     def _add_fixed_tokens(self) -> None:
         while self.rest and len(self.rest[0]) == 1:
             self.hypotheses[0] += self.rest.pop(0)
@@ -88,7 +94,8 @@ class Text:
         #: The tokens that the new ones follow, once the model has picked any that it may.
         self.prompt = list(request.ids)
         #: The rest is the engine's.
-        self.search = self._search(request.ids)
+        self.search: Search
+        self._begin(request.ids)
         self.is_cancelled = self.was_warned_of = False
 
     @property
@@ -105,20 +112,22 @@ class Text:
 
     def extend(self, choices: Sequence[Choices]) -> list[int]:
         parents = self.search.extend(choices)
-        if isinstance(self.search, _Opening) and not self.search.rest:
-            self.search = self._search(self.search.hypotheses[0])
+        if isinstance(self.search, Opening) and not self.search.rest:
+            self._begin(self.search.hypotheses[0])
         return parents
 
-    def _search(self, ids: Sequence[int]) -> Search:
+    def search_after(self, ids: Sequence[int]) -> Search:
         _, most, settings, seed, *_ = self.request
-        if not ids:
-            opening = _Opening(settings.decoder_start)
-            if opening.rest and most:
-                return opening
-            ids = opening.hypotheses[0]
-        self.prompt = list(ids)
         kind = BeamSearch if settings.num_beams > 1 else Continuation
         return kind(ids, most, settings, seed)
+
+    def _begin(self, ids: Sequence[int]) -> None:
+        if not ids:
+            self.search = opening = Opening(self.request.settings.decoder_start)
+            if opening.rest and self.request.most:
+                return
+            ids = opening.hypotheses[0]
+        self.prompt, self.search = list(ids), self.search_after(ids)
 
 
 class Running:
@@ -164,6 +173,20 @@ class Running:
         # A rule may lower one more token for each guess.
         best = search.best + len(path) * self.text.request.settings.lowers_repeats
         return Entry(self.guessed[path], position, path[-1], best, parent)
+
+    def guessed_opening(self, usual: int | None) -> Iterator[Entry]:
+        """Yield a guess of the token that the model picks, and the fixed ones after it."""
+        if not (isinstance(search := self.text.search, Opening) and self.text.request.drafts):
+            return
+        start, opening = len(search.hypotheses[0]), search.guessed(usual)
+        ids = opening.hypotheses[0]
+        best = opening.best if opening.rest else self.text.search_after(ids).best
+        sequence = self.guessed[tuple(ids[start:])] = self._cache.new(self.sequences[0].source)
+        for position in range(start, len(ids)):
+            parent = self.sequences[0] if position == start else None
+            yield Entry(
+                sequence, position, ids[position], best * (position == len(ids) - 1), parent
+            )
 
     def go_on_from(self, parents: Sequence[TokenSequence]) -> None:
         """Give each hypothesis a copy of its parent's sequence, and free all others."""

@@ -26,7 +26,13 @@ from .recipes import AVERAGE, COPY, POOL, RECIPES, TRANSPOSE, Worker, recipe_of
 from .segments import Segment
 from .sliding.kernels import Sliding
 from .sliding.operands import as_images, parts, result_shape
-from .transposing import by_columns, identity_side, stays_for_a_mean, transposes_on_the_array
+from .transposing import (
+    by_columns,
+    can_transpose,
+    identity_side,
+    stays_for_a_mean,
+    transposes_on_the_array,
+)
 from .views import Buffer, Gather, Matrix, Origin, View
 
 Values = Mapping[str, Any]
@@ -312,17 +318,21 @@ class _Lowering:
 
     def _transposed(self, x: View, rows: int) -> View | None:
         """Return the same codes with their last axis consecutive, if the array should do that."""
-        buffer, cols = x.buffer, x.array.strides[-1]
-        if buffer.origin is not Origin.COMPUTED:
-            return None
         if not transposes_on_the_array(self.arch, x, rows, self._projecting_cycles()):
+            return None
+        return self._through_the_array(x, alone=stays_for_a_mean(self.arch, x, rows))
+
+    def _through_the_array(self, x: View, alone: bool = False) -> View | None:
+        """As `_transposed`, wherever the array can do it."""
+        buffer, cols = x.buffer, x.array.strides[-1]
+        if buffer.origin is not Origin.COMPUTED or not can_transpose(self.arch, x):
             return None
         is_new = (buffer, cols) not in self.transposes
         target = self.transposes.get((buffer, cols)) or Buffer(self.node.name, buffer.size)
         view = by_columns(x, target)
         if view and is_new:
             self.transposes[buffer, cols] = target
-            self._transpose(buffer, cols, target, stays_for_a_mean(self.arch, x, rows))
+            self._transpose(buffer, cols, target, alone)
         return view
 
     def _projecting_cycles(self) -> float:
@@ -534,9 +544,16 @@ class _Lowering:
                 self._copy(x.through(np.broadcast_to, first.shape), first)
             return target
         self._need_vector_unit()
-        height, cols = target.shape
-        if x.shape != (*np.shape(self.values[rows.name]), cols):
+        *stack, height, cols = target.shape
+        listed = np.shape(self.values[rows.name])
+        if x.shape != (*listed, *stack, cols):
             raise ValueError(f"shape {x.shape} is not one row of {cols} for each listed row")
+        count, matrices = math.prod(listed), math.prod(stack)
+        if stack:
+            joined = Node(self.node.name, "reshape", {"shape": [count, matrices * cols]})
+            x = self._strided(joined, x) or self._strided(joined, self._dense(x))
+        elif x.matrix().col_stride > 1:
+            x = self._through_the_array(x) or x
 
         def offsets(values: Values) -> NDArray[Any]:
             operators.check_indices(values[rows.name], height)
@@ -545,10 +562,11 @@ class _Lowering:
         # States of one shape share a list.
         key = rows, target.shape
         if key not in self.row_lists:
-            self.row_lists[key] = Buffer(rows.name, 2 * x.shape[0], Origin.UPLOAD)
+            self.row_lists[key] = Buffer(rows.name, 2 * count, Origin.UPLOAD)
             self.uploads.append(Upload(self.row_lists[key], offsets))
-        gather = Gather(self.row_lists[key], False, cols)
-        self._move(x.matrix(), Matrix(target.buffer, 0, ((x.shape[0], cols),), cols, 1, gather))
+        starts = tuple(2 * matrix * height * cols for matrix in range(matrices))
+        gather, width = Gather(self.row_lists[key], False, cols, starts), matrices * cols
+        self._move(x.matrix(), Matrix(target.buffer, 0, ((count, width),), width, 1, gather))
         return target
 
     def _can_be_made_in_place(self, put: Values, x: View, target: View) -> bool:

@@ -39,6 +39,12 @@ def identity_side(arch: Arch) -> int:
     return min(sides, key=cycles_for_a_column, default=0)
 
 
+def can_transpose(arch: Arch, x: View) -> bool:
+    """Tell whether the array can transpose x's buffer, taken as `by_columns` takes it."""
+    cols = x.array.strides[-1]
+    return identity_side(arch) > 0 and cols >= arch.rows and x.buffer.size % cols == 0
+
+
 def transposes_on_the_array(arch: Arch, values: View, rows: int, other_work: float) -> bool:
     """Tell whether that is the faster way to make the last axis of some values consecutive.
 
@@ -46,7 +52,7 @@ def transposes_on_the_array(arch: Arch, values: View, rows: int, other_work: flo
     """
     timing, room = timing_of(arch), arch.scratchpad_codes
     codes, cols, (size, keys) = values.buffer.size, values.array.strides[-1], values.shape[-2:]
-    if not identity_side(arch) or cols < arch.rows or codes % cols or values.array.size < codes:
+    if not can_transpose(arch, values) or values.array.size < codes:
         return False
     if (
         _NEIGHBOURS * codes <= room

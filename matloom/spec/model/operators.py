@@ -219,14 +219,15 @@ def put(state: Codes, x: Codes, rows: int | Integers) -> Codes:
     """A state with `x` in some of its rows. This is also what the state holds in the next run.
 
     `rows` is a count of the first rows, to which `x` is broadcast. Or it is a host value that lists
-    different rows of a matrix, one for each row of `x`.
+    different rows of a matrix, one for each row of `x`. In a stack of matrices, it lists the same
+    rows of each, and `x` has the shape (listed rows, matrices, columns).
     """
     changed = state.copy()
     if isinstance(rows, int):
         changed[:rows] = x
     else:
-        check_indices(rows, len(state))
-        changed[rows] = x
+        check_indices(rows, state.shape[-2])
+        np.moveaxis(changed, -2, 0)[rows] = x
     return changed
 
 
