@@ -156,7 +156,7 @@ def test_a_stop_string_is_found_across_segments_and_windows(stop, said):
     windows = iter([[27, 1, 2, 37, 37, 3, 4, 47], [27, 5, 37]])
     engine = SimpleNamespace(
         add=lambda request: SimpleNamespace(
-            tokens=[*next(windows), END], stop_reason="end", error=None, request=request, prompt=[]
+            tokens=[*next(windows), END], stop_reason=None, error=None, request=request, prompt=[]
         )
     )
     letters = SimpleNamespace(text=lambda ids: "".join(" " + "_abcde"[token] for token in ids))
@@ -165,6 +165,7 @@ def test_a_stop_string_is_found_across_segments_and_windows(stop, said):
     transcript = Transcript(engine, TextRequest([], 9), recording, reader, Options(stop=stop))
     pieces = []
     while transcript.stop_reason is None:
+        transcript.text.stop_reason = "end"
         pieces += transcript.new_pieces()
     assert pieces == [segment.text for segment in transcript.segments] == said
 
