@@ -13,6 +13,7 @@ from torch.backends import mha
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .patches import TorchPatch, applied
+from .recurrent import RECURRENT_LAYERS
 
 functional = torch.nn.functional
 _average_pool1d = functional.avg_pool1d
@@ -167,6 +168,7 @@ FOR_A_TRACE = (
         needed_by=("2.13", "2.14"),
         reason="it flattens the batch, which hides that the samples are independent",
     ),
+    *RECURRENT_LAYERS,
 )
 
 

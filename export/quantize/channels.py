@@ -183,7 +183,8 @@ def writes_channels(source: Value, remedies: Remedies) -> bool:
     if remedies.writes_channels(source):
         return True
     rescales = source.op in OPERATORS and OPERATORS[source.op].scaling is Scaling.RESCALES
-    return is_input(source) or source.op == "state" or (rescales and source.op != "softmax")
+    is_given = is_input(source) or source.op in ("state", "previous")
+    return is_given or (rescales and source.op != "softmax")
 
 
 def covering(proportions: Array, ranges: Array) -> Array:

@@ -16,6 +16,7 @@ from matloom.support.errors import MatloomError
 from ..real import broadcasts, views
 from ..real.arithmetic import weighed
 from ..real.evaluate import Dimensions
+from ..real.recurrence import RECURRENCE
 from ..real.values import Array, Value, transform
 from . import levels, lookups, zooms
 from .bands import Bands
@@ -35,6 +36,8 @@ from .weights import row_steps, steps_within
 #: A model of up to this many weights keeps what rounding took from them, in 512 KiB at most. Few
 #: terms in a sum leave their errors no chance to cancel: a filter's may miss its stop band.
 _MOST_REMAINDERS = 1 << 18
+#: These keep their codes, but their nodes have other arguments than their real values.
+_ENDS = ("put", "carry")
 
 
 def _conversion(value: Value, scale: Array) -> dict[str, Array]:
@@ -93,9 +96,11 @@ class Emitter:
             self.refs[value] = Ref(value["name"])
         elif value.is_constant:
             self.refs[value] = value["array"]
+        elif value.op == RECURRENCE:
+            self.refs[value] = None  # The loop's own operators take its place.
         elif value.op == FALLBACK:
             self.refs[value] = self._fallback(**value.args)
-        elif value.op.startswith("host.") or (keeps_codes(value) and value.op != "put"):
+        elif value.op.startswith("host.") or (keeps_codes(value) and value.op not in _ENDS):
             self.refs[value] = self.node(value.op, **value.args)
         elif value.op == "dequantize":
             conversion = _conversion(value, self._scales[value["x"]])
@@ -132,6 +137,13 @@ class Emitter:
         size = views.elements(value.shape)
         row = self.node("reshape", x=value["x"], shape=(size,))
         return self.node("put", state=self._states[value["state"]], x=row, rows=size)
+
+    def _previous(self, value: Value, scale: Array) -> Ref:
+        layer = value["states"]
+        return self.node("previous", initial=layer["initial"][value["number"]], steps=layer["x"])
+
+    def _carry(self, value: Value, scale: Array) -> Ref:
+        return self.node("carry", x=value["x"], previous=value["previous"])
 
     def _matmul(self, value: Value, scale: Array) -> Ref:
         a, b = value["a"], value["b"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from matloom.spec.model.catalog import OPERATORS, Scaling
 
 from ..real import views
+from ..real.recurrence import RECURRENCE
 from ..real.values import Value
 
 
@@ -26,6 +27,8 @@ def groups(values: Sequence[Value], carries: Callable[[Value], bool] = keeps_cod
     """Return the groups, in the order of their last sources. A value that `carries` joins one."""
     group_of: dict[Value, Group] = {}
     for value in values:
+        if value.op == RECURRENCE:  # It is no part of the bundle, and so reads no codes.
+            continue
         operands = [operand for operand in value.operands if not operand.on_host]
         if carries(value):
             # Zero is zero at any scale. Every padding is the same zero, which must join nothing.

@@ -127,7 +127,7 @@ class PartScales:
     ) -> dict[Value, Array]:
         """Give each part that is far quieter than the loudest a scale by its own range."""
         tables = [reader for reader in group.readers if reader.op == "table"]
-        is_given = any(is_input(source) or source.op == "state" for source in group.sources)
+        is_given = any(is_input(x) or x.op in ("state", "previous") for x in group.sources)
         is_remedied = not self._remedies.own_scales.isdisjoint(group.members)
         if not is_given and not is_remedied and group.readers != _outputs(group):
             # Inside a model a quiet channel may wake, so only what a table reads is set apart.

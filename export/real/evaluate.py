@@ -12,6 +12,7 @@ from matloom.spec.model.catalog import OPERATORS
 from matloom.spec.model.graph import FALLBACK
 from matloom.spec.model.prepare import DTYPES
 
+from .recurrence import RECURRENCE, previous_states
 from .values import Array, Value, order, substitute, transform, values_in
 
 #: The input, and the axis of it, that each free dimension is read from.
@@ -73,6 +74,9 @@ _OPS: dict[str, Callable[..., Any]] = {
     "quantize": lambda x, role, offset=None: x if offset is None else x - offset,
     "dequantize": lambda x, offset=None: x if offset is None else x + offset,
     "put": lambda x, state, offset=None: x if offset is None else x + offset,
+    RECURRENCE: previous_states,
+    "previous": lambda states, number: states[number],
+    "carry": lambda x, previous, initial: x,
     "constant": lambda values: values,
     "concat": operators.concat,
     "take": _take,

@@ -101,6 +101,7 @@ _RULES: dict[str, Callable[[Arguments, Array, Array], dict[str, Array]]] = {
     "permute": lambda args, _, gradient: {"x": gradient.transpose(np.argsort(args["axes"]))},
     "expand": _unchanged,
     "round": _unchanged,
+    "carry": _unchanged,
 }
 
 

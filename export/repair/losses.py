@@ -159,7 +159,9 @@ class _Run:
     def step_back(self, value: Value, known: dict[Value, Array], losses: Losses) -> None:
         """Book a value's own error, and hand its gradient on to its operands."""
         gradient = known.pop(value)
-        if not gradient.size or (value.op == "quantize" and not is_input(value)):
+        # An error is not followed back from one step of a loop to the one before.
+        is_start = value.op == "previous" or (value.op == "quantize" and not is_input(value))
+        if is_start or not gradient.size:
             return
         args = transform(value.args, self._resolved)
         exact = gradient  # An operator that only moves codes has no error, and needs no result.

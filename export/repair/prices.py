@@ -24,7 +24,8 @@ _TABLE_BYTES = 4096
 #: A call reads few rows of an embedding. Its size counts a little all the same, since it must fit.
 _READ_SHARE = 0.01
 #: The passes of an operator, if not one. A table is mostly applied by the operator before it.
-_PASSES = {"softmax": 3, "normalize": 2, "table": 0, "constant": 0} | dict.fromkeys(views.VIEWS, 0)
+_PASSES = {"softmax": 3, "normalize": 2}
+_PASSES |= dict.fromkeys(("table", "constant", "previous", "carry", *views.VIEWS), 0)
 #: The passes that a zoom adds, and those that clip an operand which has a scale for each channel.
 _ZOOM_PASSES, _CLIPPING_PASSES = {Form.FLAT: 1, Form.GATED: 3, Form.HINGED: 4}, 2
 #: Of the bands of a sum: the copies of each of its operators, and the passes that join them.

@@ -15,6 +15,7 @@ from matloom.spec.model import operators
 from matloom.spec.model.catalog import VIEWS
 from matloom.spec.model.evaluate import misfit
 from matloom.spec.model.graph import Node, Ref, substitute
+from matloom.spec.model.loops import LOOP_RANK, Loop, with_loops
 from matloom.spec.model.walk import alive, users
 from matloom.support.errors import CapacityError, MatloomError
 
@@ -109,18 +110,53 @@ class _Lowering:
             if all(user.op == "softmax" for user in self.users[mask])
         }
         whole = {node.name: node for node in segment.core}
-        for node in (whole[each.name] for each in needed):
-            self.node = node
-            try:
-                self.views[node.name] = self._lower(node)
-            except (ValueError, IndexError) as error:
-                raise misfit(node, error) from error
+        for part in with_loops(whole[each.name] for each in needed):
+            if isinstance(part, Loop):
+                self._loop(part)
+            else:
+                self._add(part)
         for name in segment.downloads:
             view = self.views[name]
             if view.array.size < view.buffer.size or view.buffer.origin is not Origin.COMPUTED:
                 view = self._dense(view)
             view.buffer.downloaded = True
             self.downloads[name] = view
+
+    def _add(self, node: Node) -> None:
+        self.node = node
+        try:
+            self.views[node.name] = self._lower(node)
+        except (ValueError, IndexError) as error:
+            raise misfit(node, error) from error
+
+    def _loop(self, loop: Loop) -> None:
+        """Write the body once for each step. What is read after the loop is gathered as it goes."""
+        outside = {name: self._view(Ref(name)) for name in loop.operands}
+        sequences = {name: x for name, x in outside.items() if len(x.shape) == LOOP_RANK}
+        inside = {node.name for node in loop.body}
+        kept = [
+            name
+            for name in (node.name for node in loop.body)
+            if name in self.read_back or any(user.name not in inside for user in self.users[name])
+        ]
+        count, gathered = outside[loop.sequence].shape[0], dict[str, View]()
+        for step in range(count):
+            before = {name: self.views[carry] for name, carry in loop.carries.items() if step}
+            self.fusible.clear()
+            for name, x in sequences.items():
+                self.views[name] = x.through(operators.slice_, 0, step, step + 1)
+            for node in loop.body:
+                if node.name in before:
+                    self.views[node.name] = before[node.name]
+                else:
+                    self._add(node)
+            for name in kept:
+                if not step:
+                    gathered[name] = self._new((count, *self.views[name].shape[1:]))
+                place = gathered[name].through(operators.slice_, 0, step, step + 1)
+                self._copy(self.views[name], place)
+        self.fusible.clear()
+        self.views |= outside | gathered
 
     def _lower(self, node: Node) -> View:
         if layer := self.constants.sliding.get(node.name):
@@ -141,6 +177,8 @@ class _Lowering:
             "take": self._take,
             "state": self._state,
             "put": self._put,
+            "previous": lambda args: self._view(args["initial"]).through(np.expand_dims, 0),
+            "carry": lambda args: self._view(args["x"]),
         }
         if node.op in moves:
             return moves[node.op](node.args)

@@ -1,4 +1,7 @@
-"""Recurrent layers, unrolled. Their tensors are [position, batch, channel] unless `layout` is 1."""
+"""Recurrent layers. Their tensors are [position, batch, channel] unless `layout` is 1.
+
+The usual ones become loops, which take any length. Those with rare settings are unrolled.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,12 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...capture.recurrent import one_direction
 from ..element_types import Refused
 from .table import translates
 
 #: Export takes some tenths of a second for each position.
 _MOST_POSITIONS = 2048
 _ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+#: For each kind of cell: the place in ONNX's weights of each of torch's gates.
+_GATES = {
+    "lstm": (0, 2, 3, 1),
+    "gru": (1, 0, 2),
+    "early_gru": (1, 0, 2),
+    "tanh": (0,),
+    "relu": (0,),
+}
 
 State = tuple[Tensor, ...]
 
@@ -33,6 +46,37 @@ class _Direction:
         return functional.linear(hidden, self.weight[rows], bias)
 
 
+def _looped(
+    cell: str,
+    x: Tensor,
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    initial: Sequence[Tensor | None],
+    direction: str,
+    layout: int,
+) -> list[Tensor]:
+    """Return every hidden state, and then the last of each part of the state."""
+    x, gates = x.transpose(0, 1) if layout else x, _GATES[cell]
+    for_input, for_hidden, biases = weights
+    zeros = x.new_zeros(x.shape[1], for_hidden.shape[-1])
+    results = []
+    for number, is_backward in enumerate(_BACKWARDS[direction]):
+        own = [for_input[number], for_hidden[number]]
+        own += [] if biases is None else biases[number].chunk(2)
+        own = [torch.cat([each.chunk(len(gates))[gate] for gate in gates]) for each in own]
+        state = [zeros if part is None else part.select(layout, number) for part in initial]
+        results.append(one_direction(cell, x, state, own, is_backward))
+    return _joined(*zip(*results, strict=True), layout=layout)
+
+
+def _joined(
+    sequences: Sequence[Tensor], lasts: Sequence[Sequence[Tensor]], layout: int
+) -> list[Tensor]:
+    """Return a layer's outputs, given those of each direction."""
+    y = torch.stack(list(sequences), 1)
+    finals = [torch.stack(parts, layout) for parts in zip(*lasts, strict=True)]
+    return [y.permute(2, 0, 1, 3) if layout else y, *finals]
+
+
 def _unrolled(
     cell: Callable[[_Direction, Tensor, State], State],
     x: Tensor,
@@ -43,7 +87,7 @@ def _unrolled(
     direction: str,
     layout: int,
 ) -> list[Tensor]:
-    """Return every hidden state, and then the last of each part of the state."""
+    """Return what `_looped` does, for any cell."""
     if unknown := set(activations) - _ACTIVATIONS.keys():
         raise Refused(f"it has the activation {', '.join(sorted(unknown))}")
     x = x.transpose(0, 1) if layout else x
@@ -51,7 +95,7 @@ def _unrolled(
         raise Refused(f"it has {count:,} positions, and the limit is {_MOST_POSITIONS:,}")
     for_input, for_hidden, biases = weights
     zeros = x.new_zeros(x.shape[1], for_hidden.shape[-1])
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    backwards = _BACKWARDS[direction]
     each = len(activations) // len(backwards)
 
     sequences, lasts = [], []
@@ -72,9 +116,7 @@ def _unrolled(
             state = new
         sequences.append(torch.stack(hiddens))
         lasts.append(state)
-    y = torch.stack(sequences, 1)
-    finals = [torch.stack(parts, layout) for parts in zip(*lasts, strict=True)]
-    return [y.permute(2, 0, 1, 3) if layout else y, *finals]
+    return _joined(sequences, lasts, layout)
 
 
 @translates("RNN")
@@ -94,6 +136,8 @@ def _rnn(
         return (own.activations[0](projected + own.of(state[0])),)
 
     activations = (activations or ["Tanh"] * 2)[: len(w)]
+    if lengths is None and set(activations) in ({"Tanh"}, {"Relu"}):
+        return _looped(activations[0].lower(), x, (w, r, b), [hidden], direction, layout)
     return _unrolled(cell, x, (w, r, b), lengths, [hidden], activations, direction, layout)
 
 
@@ -123,7 +167,11 @@ def _gru(
         new = squash(projected[:, candidate] + remembered)
         return (new + update * (before - new),)
 
-    activations = activations or ["Sigmoid", "Tanh"] * len(w)
+    usual = ["Sigmoid", "Tanh"] * len(w)
+    activations = activations or usual
+    if lengths is None and activations == usual:
+        kind = "gru" if linear_before_reset else "early_gru"
+        return _looped(kind, x, (w, r, b), [hidden], direction, layout)
     return _unrolled(cell, x, (w, r, b), lengths, [hidden], activations, direction, layout)
 
 
@@ -156,5 +204,8 @@ def _lstm(
         show = show + peeps[1] * held if peeps else show
         return gate(show) * squash_out(held), held
 
-    activations = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)
+    usual = ["Sigmoid", "Tanh", "Tanh"] * len(w)
+    activations = activations or usual
+    if lengths is None and peepholes is None and activations == usual:
+        return _looped("lstm", x, (w, r, b), [hidden, memory], direction, layout)
     return _unrolled(cell, x, (w, r, b), lengths, [hidden, memory], activations, direction, layout)

@@ -52,6 +52,11 @@ def named(use: Use, axis: int) -> int | None:
     return None if axis == use.args["axis"] % len(use.shape) else axis
 
 
+def stepped(use: Use, axis: int) -> int | None:
+    """A loop's state depends on the earlier steps of its own sample, and on all their channels."""
+    return none(use, axis) if axis == len(use.shape) - 2 else None
+
+
 def permuted(use: Use, axis: int) -> int | None:
     axes: list[int] = [each % len(use.shape) for each in use.args["axes"]]
     return axes.index(axis)

@@ -30,6 +30,8 @@ class Role(enum.Enum):
     MOVE = enum.auto()
     #: Codes that outlast a run, or a change to them.
     STATE = enum.auto()
+    #: Codes that one step of a loop hands to the next. See `loops`.
+    LOOP = enum.auto()
     #: The host computes it.
     HOST = enum.auto()
 
@@ -261,6 +263,21 @@ _MOVES = {
         Scaling.KEEPS,
         has_effect=True,
         real=real_operators.put,
+    ),
+    "previous": Operator(
+        Role.LOOP,
+        operators.previous,
+        {"initial": takes.CODES, "steps": takes.CODES},
+        shapes.stepped,
+        mixes.stepped,
+    ),
+    "carry": Operator(
+        Role.LOOP,
+        operators.carry,
+        _X | {"previous": takes.CODES},
+        shapes.elementwise,
+        mixes.none,
+        Scaling.KEEPS,
     ),
 }
 

@@ -1,6 +1,6 @@
 """The graph evaluated in integers: the reference that the emulator and the RTL must equal."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from .catalog import OPERATORS, Role
 from .expansion import expanded
 from .fixed import Codes
 from .graph import Graph, Node, refs, substitute
+from .loops import LOOP_RANK, Loop, with_loops
 
 #: Called with each node of the expanded graph, its value, and how many of its codes saturated.
 Observer = Callable[[Node, Any, int], None]
+_Compute = Callable[[Node, Mapping[str, Any]], tuple[Any, int]]
 
 
 def apply(node: Node, values: Mapping[str, Any]) -> tuple[Any, int]:
@@ -56,18 +58,28 @@ def evaluate(
 def run_nodes(
     graph: Graph,
     inputs: Mapping[str, Any],
-    compute: Callable[[Node, Mapping[str, Any]], tuple[Any, int]],
+    compute: _Compute,
     observe: Observer | None,
     states: dict[str, Any] | None,
 ) -> tuple[Any, int]:
     """Do what `evaluate` says, with `compute` in the place of `apply`."""
     graph, states = expanded(graph), {} if states is None else states
-    last_use = {ref.name: node for node in graph.nodes for ref in refs(node.args)}
+    parts = list(with_loops(graph.nodes))
+    nodes = (node for part in parts for node in (part.body if isinstance(part, Loop) else [part]))
+    last_use = {ref.name: node for node in nodes for ref in refs(node.args)}
     for ref in refs(graph.outputs):
         last_use.pop(ref.name, None)
     values, saturations = dict(inputs), 0
-    for node in graph.nodes:
-        values[node.name], clipped = compute(node, values)
+
+    def results() -> Iterator[tuple[Node, Any, int]]:
+        for part in parts:
+            if isinstance(part, Loop):
+                yield from _run_loop(part, values, compute)
+            else:
+                yield part, *compute(part, values)
+
+    for node, value, clipped in results():
+        values[node.name] = value
         saturations += clipped
         if node.op == "state" and node.name in states:
             values[node.name] = states[node.name]
@@ -79,3 +91,23 @@ def run_nodes(
             if last_use.get(ref.name) is node:
                 values.pop(ref.name, None)
     return substitute(graph.outputs, lambda ref: values[ref.name]), saturations
+
+
+def _run_loop(
+    loop: Loop, values: Mapping[str, Any], compute: _Compute
+) -> Iterator[tuple[Node, Any, int]]:
+    """Yield each node of the body with its value at all steps, and how many codes saturated."""
+    outside = {name: values[name] for name in loop.operands}
+    steps: dict[str, list[Any]] = {node.name: [] for node in loop.body}
+    saturations = dict.fromkeys(steps, 0)
+    for step in range(len(outside[loop.sequence])):
+        now = {n: x[step : step + 1] if np.ndim(x) == LOOP_RANK else x for n, x in outside.items()}
+        for node in loop.body:
+            if step and node.op == "previous":
+                now[node.name] = steps[loop.carries[node.name]][step - 1]
+            else:
+                now[node.name], clipped = compute(node, now)
+                saturations[node.name] += clipped
+            steps[node.name].append(now[node.name])
+    for node in loop.body:
+        yield node, np.concatenate(steps.pop(node.name)), saturations[node.name]

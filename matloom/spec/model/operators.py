@@ -215,6 +215,19 @@ def state(shape: Sequence[int], initial: int | Codes) -> Codes:
     return np.full(shape, initial, np.int16)
 
 
+def previous(initial: Codes, steps: Codes) -> Codes:
+    """A loop's state before each of some steps, as far as it is known without the loop: `initial`.
+
+    That is right for the first step. `loops` says what the later ones hold.
+    """
+    return np.broadcast_to(initial, (len(steps), *initial.shape))
+
+
+def carry(x: Codes, previous: Codes) -> Codes:
+    """A loop's state after each step, which its `previous` holds at the next."""
+    return x
+
+
 def put(state: Codes, x: Codes, rows: int | Integers) -> Codes:
     """A state with `x` in some of its rows. This is also what the state holds in the next run.
 

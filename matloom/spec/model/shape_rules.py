@@ -89,6 +89,10 @@ def like_state(state: Operand, x: Operand, rows: Any) -> Shape:
     return state.shape
 
 
+def stepped(initial: Operand, steps: Operand) -> Shape:
+    return (steps.shape[0], *initial.shape)
+
+
 def linear(x: Operand, weight: Any, groups: int = 1, **parameters: Any) -> Shape:
     outputs, terms = len(weight), weight.shape[1] * groups
     if outputs % groups:

@@ -13,10 +13,11 @@ import numpy as np
 
 from . import fixed, prepare
 from .arguments import MAX_ELEMENTS, MAX_RANK, Kinds, ValueKind, is_array, is_scale
-from .catalog import OPERATORS
+from .catalog import ELEMENTWISE, OPERATORS
 from .expansion import expanded
 from .graph import Curve, Graph, Input, Layer, Masking, Node, Ref, Remainder, refs
 from .large import LARGE
+from .loops import LOOP_RANK, Loop, with_loops
 from .shape_rules import Misfit
 from .shapes import Inference
 from .sizes import Shape
@@ -65,6 +66,7 @@ def validate(graph: Graph) -> None:
         _require(len(small) <= MAX_NODES, too_many)
     graph = replace(graph, nodes=tuple(small))
     _check_states(graph)
+    _check_loops(graph, inference.shapes)
     _check_averages(graph)
     _check_interface(graph, kinds)
     for layer in graph.layers:
@@ -172,6 +174,27 @@ def _check_states(graph: Graph) -> None:
         read.update(name for name in names if node.op != "concat" or name in changed)
     for name in sorted(changed & read):
         raise GraphError(f"the state {name[:80]!r} is read beside its put")
+
+
+def _check_loops(graph: Graph, shapes: Mapping[str, Shape]) -> None:
+    """A loop runs a step at a time, so its nodes must leave the steps and the samples alone."""
+    loose = {node.name for node in graph.nodes if node.op in ("previous", "carry")}
+    for loop in (part for part in with_loops(graph.nodes) if isinstance(part, Loop)):
+        inside = {node.name for node in loop.body}
+        starts = {node.name for node in loop.body if node.op == "previous"}
+        for node in loop.body:
+            shape = shapes.get(node.name, ())
+            is_by_step = node.op in (*ELEMENTWISE, "linear", "carry")
+            is_by_step |= node.op == "slice" and node.args["axis"] in (-1, LOOP_RANK - 1)
+            is_by_step |= node.op == "previous" and inside.isdisjoint(reads(node))
+            _require(
+                is_by_step and len(shape) == LOOP_RANK,
+                f"a loop cannot compute {node.name[:80]!r} one step at a time",
+            )
+        if starts == loop.carries.keys():
+            loose -= starts | set(loop.carries.values())
+    for name in sorted(loose):
+        raise GraphError(f"{name[:80]!r} lacks the other end of its loop")
 
 
 def _check_averages(graph: Graph) -> None:

@@ -112,8 +112,9 @@ def test_a_channels_last_cnn_on_the_rtl(path):
 )
 def test_a_recurrent_layer_on_the_rtl(path, kind, options):
     x = torch.randn(20, 4, 6)
-    from_torch(path, Recurrent(kind, **options), x[:1], {0: "batch"})
-    assert_runs(path, x[:16], x[16:], onnx_files.run(path, x[16:])[0], "verilator")
+    from_torch(path, Recurrent(kind, **options), x[:1], {0: "batch", 1: "length"})
+    shorter = x[16:, :3]
+    assert_runs(path, x[:16], shorter, onnx_files.run(path, shorter)[0], "verilator")
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
