@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .patches import TorchPatch, applied
 from .recurrent import RECURRENT_LAYERS
+from .spectra import SHORT_TIME_TRANSFORMS
 
 functional = torch.nn.functional
 _average_pool1d = functional.avg_pool1d
@@ -169,6 +170,7 @@ FOR_A_TRACE = (
         reason="it flattens the batch, which hides that the samples are independent",
     ),
     *RECURRENT_LAYERS,
+    *SHORT_TIME_TRANSFORMS,
 )
 
 

@@ -28,6 +28,9 @@ Point = Mapping[sympy.Symbol, int]
 #: Sizes are tried up to this, or up to twice the calibration's. A condition that only larger ones
 #: break is kept.
 _LARGEST_TRIAL = 300
+#: Past this size, as in the samples of a recording, trials are picked among sizes that lie this
+#: many 1,024ths apart. A condition that none of those breaks is kept too.
+_EVERY_SIZE, _SPARSENESS = 1024, 11
 #: How many other paths are traced, to find the branches that lie behind a branch.
 _OTHER_PATHS = 6
 #: No tensor has this many elements. torch compares with such numbers to choose an index's type.
@@ -149,7 +152,7 @@ class SizeTrials:
         """Yield the sizes to choose trials from: one dimension varied, or all made alike."""
         for symbol in start:
             largest = max(_LARGEST_TRIAL, *(2 * point[symbol] for point in self._calibrated))
-            yield from ({**start, symbol: size} for size in range(1, largest + 1))
+            yield from ({**start, symbol: size} for size in _sizes_up_to(largest))
         yield from (dict.fromkeys(start, size) for size in range(1, max(start.values(), default=0)))
 
     def _is_waived(self, condition: Condition, trials: Sequence[Point]) -> bool:
@@ -203,6 +206,14 @@ class SizeTrials:
             Condition(sympy.Or(waived.test, condition.test), condition.line)
             for condition in (self._needed(further, point, given) if further else ())
         ]
+
+
+def _sizes_up_to(largest: int) -> Iterator[int]:
+    size = 1
+    while size < largest:
+        yield size
+        size += 1 if size < _EVERY_SIZE else size // _EVERY_SIZE * _SPARSENESS
+    yield largest
 
 
 def _cleanest(

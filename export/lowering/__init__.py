@@ -3,6 +3,7 @@
 from . import (  # noqa: F401
     convolution,
     elementwise,
+    fourier,
     indexing,
     products,
     recurrent,

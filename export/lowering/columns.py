@@ -20,8 +20,11 @@ _UNITS_APART = 16
 
 def columns_in_units(outputs: Sequence[Value], batches: Sequence[Batch]) -> set[sympy.Symbol]:
     """Return the free sizes of the inputs' axes from which columns of unlike units are picked."""
-    found = set()
-    for value in order(outputs):
+    found, values = set(), order(outputs)
+    # A size that a kernel slides along is a length, even if its first samples are picked.
+    slid = (value["x"].shape[value["axis"]] for value in values if value.op == "windows")
+    lengths = {symbol for size in slid for symbol in sympy.sympify(size).free_symbols}
+    for value in values:
         if value.op != "slice" or (source := _input_under(value["x"])) is None:
             continue
         size, axis = value["x"].shape[value["axis"]], value["axis"]
@@ -30,7 +33,7 @@ def columns_in_units(outputs: Sequence[Value], batches: Sequence[Batch]) -> set[
             samples = [batch[source["name"]] for batch in batches]
             if _are_unlike([x.movedim(source.shape.index(size), 0) for x in samples]):
                 found.add(size)
-    return found
+    return found - lengths
 
 
 def _input_under(x: Value) -> Value | None:

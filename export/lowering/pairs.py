@@ -1,4 +1,4 @@
-"""Complex numbers, as rotary positions use them: a real and an imaginary part."""
+"""Complex numbers, as spectra and rotary positions have them: a real and an imaginary part."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,11 +10,14 @@ from ..real import arithmetic, host, views
 from ..real.values import Unsupported, Value, transform
 from .table import LOWERINGS, Call
 
+aten = torch.ops.aten
+
 #: Operators that do to each part what they would do to a real tensor.
 _BY_PART = {
     *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
     *("permute", "transpose", "slice", "select", "narrow", "index", "index_select", "repeat"),
     *("cat", "stack", "clone", "contiguous", "detach", "alias", "to", "_to_copy", "neg"),
+    *("mT", "movedim", "flip", "roll", "unfold", "resolve_conj", "sum", "mean"),
 }
 
 
@@ -48,19 +51,43 @@ def lower_complex(call: Call, *args: Any) -> Value | Pair:
             a, b, c, d = x.real, x.imaginary, y.real, y.imaginary
             real = plain("sub", plain("mul", a, c), plain("mul", b, d))
             return Pair(real, plain("add", plain("mul", a, d), plain("mul", b, c)))
-        case name, _, _ if name in _BY_PART and _all_complex(x):
+        case "mul" | "div", Pair(), _ if _is_real(y):
+            return Pair(plain(call.name, x.real, y), plain(call.name, x.imaginary, y))
+        case "mul", Value(), Pair():
+            return Pair(plain("mul", x, y.real), plain("mul", x, y.imaginary))
+        case "add" | "sub", Pair(), Pair() if call.options.get("alpha", 1) == 1:
+            return Pair(*(plain(call.name, part(x), part(y)) for part in _PARTS))
+        case "conj" | "_conj" | "conj_physical", Pair(), _:
+            return Pair(x.real, plain("mul", x.imaginary, -1.0))
+        case "abs", Pair(), _:
+            squares = (arithmetic.function(aten.square.default, part(x)) for part in _PARTS)
+            return arithmetic.function(aten.sqrt.default, arithmetic.add(*squares))
+        case name, _, _ if "fft_" in name and name in LOWERINGS:
+            transformed: Value | Pair = LOWERINGS[name](call, *args)
+            return transformed
+        case name, _, _ if name in _BY_PART and _all_complex(x) and _stays_complex(call, args):
             return Pair(*(LOWERINGS[name](call, *transform(args, part)) for part in _PARTS))
     raise Unsupported("it works on complex numbers")
 
 
+def _is_real(x: Any) -> bool:
+    return isinstance(x, Value | int | float)
+
+
+def _stays_complex(call: Call, args: Any) -> bool:
+    """A cast to a real type drops the imaginary part."""
+    types = (x for x in (*args, *call.options.values()) if isinstance(x, torch.dtype))
+    return all(each.is_complex for each in types)
+
+
 def _named(name: str) -> Any:
-    return getattr(torch.ops.aten, name).Tensor
+    return getattr(aten, name).Tensor
 
 
 def _wave(name: str, angles: Value) -> Value:
     if angles.on_host:
         return host.apply(name, "float", angles)
-    return arithmetic.function(getattr(torch.ops.aten, name).default, angles)
+    return arithmetic.function(getattr(aten, name).default, angles)
 
 
 def _all_complex(x: Any) -> bool:

@@ -18,6 +18,9 @@ from .table import Call, lowers
 
 aten = torch.ops.aten
 
+#: A norm's row must fit the scratchpad, and the largest holds the square of this many codes.
+_ROOT_OF_THE_LONGEST = 1024.0
+
 
 def _axes(x: Value, axes: Any) -> list[int]:
     axes = [axes] if isinstance(axes, int) else axes or range(x.rank)
@@ -220,6 +223,9 @@ def _rms_norm(call: Call, x: Value, shape: list[int], weight: Any, epsilon: floa
 def _group_norm(
     call: Call, x: Value, groups: int, weight: Any, bias: Any, epsilon: float, *_: Any
 ) -> Value:
+    if x.rank == 3 and x.shape[1] == groups and not isinstance(x.shape[2], int):
+        standardized = _standardized_in_time(move_axis(on_core(x), 1, 2), epsilon)
+        return move_axis(_scaled(standardized, weight, bias), 2, 1)
     count = elements(x.shape[1:]) // groups
     grouped = reshape(x, (x.shape[0], groups, count))
     if isinstance(count, int) or call.varying.isdisjoint(count.free_symbols):
@@ -229,8 +235,25 @@ def _group_norm(
     return _scaled(reshape(result, x.shape), weight, bias, x.rank - 2)
 
 
+def _standardized_in_time(x: Value, epsilon: float) -> Value:
+    """Standardize each channel of a [sample, step, channel] tensor by the core's own norm.
+
+    That divides by the root of a row's total, where the mean is wanted, and has a fixed epsilon.
+    So the host sends the two numbers that depend on the length: one more element for each row,
+    whose square is the total of the epsilons, and the root of the length, to multiply by.
+    """
+    samples, length, channels = x.shape
+    root = host.apply("sqrt", "float", host.cast(length, "float"))
+    guard = on_core(host.apply("multiply", "float", root, math.sqrt(epsilon)))
+    rows = move_axis(_centred(x, [1]), 1, 2)
+    rows = views.concat([rows, views.expand(guard, (samples, channels, 1))], 2)
+    rows = views.narrow(arithmetic.normalize(rows, 0.0, 1.0), 2, 0, length)
+    share = views.send(host.apply("divide", "float", root, _ROOT_OF_THE_LONGEST), "share")
+    return mul(move_axis(rows, 2, 1), share, _ROOT_OF_THE_LONGEST)
+
+
 def _standardized_columns(x: Value, epsilon: float) -> Value:
-    """Standardize along axis 1, of any length. The core's own norm needs a fixed one."""
+    """Standardize along axis 1, however long, by a table of the inverse root."""
     centred = _centred(x, [1])
     variance = total(function(aten.square.default, centred), [1], mean=True)
     return mul(centred, function(aten.rsqrt.default, affine(variance, 1.0, epsilon)))

@@ -11,6 +11,10 @@ from ..real.values import Size, Unsupported, Value, fixed_size
 from ..real.views import concat, expand, narrow, permute, reshape, resized
 from .table import Call, lowers
 
+#: A reflection of up to this many places is a slice for each, which any core can do. A longer one,
+#: as `torch.stft` makes, is one lookup, which needs the vector unit.
+_MOST_SLICES = 64
+
 
 @lowers("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "ravel")
 @lowers("squeeze", "unsqueeze", "view_copy")
@@ -166,6 +170,11 @@ def pad(x: Value, axis: int, before: Size, after: Size, mode: str, value: float 
         ]
     elif mode == "circular":
         ends = [narrow(x, axis, size - before, before), narrow(x, axis, 0, after)]
+    elif max(fixed_size(before), fixed_size(after)) > _MOST_SLICES:
+        ends = [
+            views.take(narrow(x, axis, start, n), host.constant(np.arange(n)[::-1]), axis)
+            for start, n in ((1, before), (size - 1 - after, after))
+        ]
     else:
         head = [narrow(x, axis, n, 1) for n in range(fixed_size(before), 0, -1)]
         tail = [narrow(x, axis, size - 2 - n, 1) for n in range(fixed_size(after))]

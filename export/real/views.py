@@ -200,7 +200,11 @@ def on_core(x: Value, role: str = "data") -> Value:
 
 
 def send(x: Value, role: str) -> Value:
-    """Quantize "input", other "data", a "mask" of 0 and 1, a sum's "weights" or scores' "bias"."""
+    """Quantize a host value. Its role says what range it gets.
+
+    The roles are "input", other "data", a "mask" of 0 and 1, a "share" between those, a sum's
+    "weights" and scores' "bias".
+    """
     return Value("quantize", {"x": x, "role": role}, x.shape, "float")
 
 

@@ -205,8 +205,8 @@ def test_a_clip_is_never_padded(cli, tmp_path, monkeypatch):
     for name, clip in zip("abc", clips, strict=True):
         soundfile.write(f"clips/{name}.wav", clip[0], 16_000, "FLOAT")
     settings = transformers.Wav2Vec2FeatureExtractor(do_normalize=False).to_dict()
-    for name, calibration in {"free": clips, "fixed": clips[:1]}.items():
-        bundle = matloom.export_model(model, calibration)
+    for name, exported in {"free": model, "fixed": torch.export.export(model, (clips[0],))}.items():
+        bundle = matloom.export_model(exported, clips[:1])
         replace(bundle, metadata=Description(sound=settings).to_metadata()).save(f"{name}.loom")
 
     assert cli("run", "free.loom", "clips", "-o", "y.npy").status == 0

@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     elementwise,
+    fourier,
     layers,
     quantized,
     recurrent,
