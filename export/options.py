@@ -10,7 +10,7 @@ from matloom.support.errors import MatloomError
 
 from .checks.tolerance import Meters
 from .quantize.interface import logits_of
-from .quantize.remedies import OF_WEIGHTS, RemedyKind
+from .quantize.remedies import FOR_SMALL_CORES, OF_WEIGHTS, RemedyKind
 from .quantize.stage import Widths
 from .quantize.sum_width import NARROW_SUM_BITS, check_sum_bits, suits_a_small_core
 from .real.arithmetic import stored_weight
@@ -22,8 +22,6 @@ _TOLERANCE_IF_PACKED = 10.0
 #: That of a model with attention. Whisper-tiny's logits and T5-small's encoder lie at 26 dB, and
 #: their texts are PyTorch's. On a few samples that figure varies by several decibels.
 _TOLERANCE_WITH_ATTENTION = 20.0
-#: In an output that is this accurate as a whole, a bad channel is one that hardly varies.
-_FAIR = 30.0
 
 
 @dataclass(frozen=True)
@@ -65,12 +63,10 @@ class ExportOptions:
         """Return what a repair aims at, and what it may use, given the model with no remedy."""
         kinds = set(RemedyKind)
         # A model that is good enough for a small core is not taken off it for a few decibels.
-        least = self.least_accuracy(graph)
-        is_poor = meters.worst_channel < least and meters.whole < _FAIR
-        is_good_enough = meters.lowest[0].decibels >= least and not is_poor
+        is_good_enough = meters.lowest[0].decibels >= self.least_accuracy(graph)
         stays_small = is_good_enough and suits_a_small_core(values, graph.sum_bits)
         if self.sum_bits == NARROW_SUM_BITS or stays_small:
-            kinds = {RemedyKind.OWN_SCALES}  # Such a core has no vector unit, and 8-bit weights.
+            kinds = set(FOR_SMALL_CORES)
         if self.weight_bits == 4:
             kinds -= OF_WEIGHTS
         # Only a language model's best tokens matter, and each token takes a read of every weight.

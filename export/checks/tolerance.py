@@ -26,6 +26,8 @@ from .probes import Probes
 
 #: Work is counted in multiply-accumulates. Rounding one result takes as long as this many.
 _WORK_OF_A_RESULT = 200
+#: And to start an operator takes as long as this many, which counts in a stream of small steps.
+_WORK_OF_A_NODE = 5e5
 #: All samples are checked, unless that is more work than this, some five seconds. Then an even
 #: spread of them is, and at least two. The driver looks at those that need it when they are run.
 _MOST_WORK, _FEWEST_SAMPLES = 5e10, 2
@@ -133,6 +135,14 @@ def measure(graph: Graph, batches: Sequence[Inputs], probes: Probes) -> Measurem
         return _measured(graph, list(_pieces(graph, batches)), probes)
     except MatloomError:  # The model does not take a part of a batch.
         return _measured(graph, [Piece(n, None, batch) for n, batch in enumerate(batches)], probes)
+
+
+def work_of(graph: Graph, measurement: Measurement) -> float:
+    """Return about how much work a measurement was. A second is some 1e10."""
+    pieces = measurement.pieces
+    some = pieces[:: -(-len(pieces) // _SEARCHED_PIECES)]
+    usual = np.mean([_work(graph, piece.inputs) for piece in some])
+    return float(len(pieces) * (usual + len(graph.nodes) * _WORK_OF_A_NODE))
 
 
 def check_tolerance(

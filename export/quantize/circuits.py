@@ -15,7 +15,7 @@ from matloom.spec.model.graph import Ref
 
 from ..real.values import Array
 from . import lookups
-from .gains import Gains, full_gains
+from .gains import Gains, full_gains, small_gains
 from .lookups import Function, Tabulated
 
 
@@ -41,7 +41,10 @@ def rescaling(factor: Any, prefix: str = "") -> dict[str, Array]:
 class Circuit:
     """Adds nodes through `node`, and notes in `lookups` what each table stands for."""
 
-    def __init__(self, node: Callable[..., Ref], noted: dict[str, Tabulated]) -> None:
+    def __init__(
+        self, node: Callable[..., Ref], noted: dict[str, Tabulated], keep_gains_small: bool
+    ) -> None:
+        self._gains = small_gains if keep_gains_small else full_gains
         self.node, self.lookups = node, noted
         #: `Graph.exact_gains`, of the nodes so far.
         self.exact_gains: dict[str, Array] = {}
@@ -70,7 +73,7 @@ class Circuit:
         return self.node("affine", x=x, bias=np.zeros(1, np.int64), **unit)
 
     def add(self, a: Scaled, b: Scaled, scale: Any) -> Scaled:
-        gains = full_gains(a.scale / scale, b.scale / scale)
+        gains = self._gains(a.scale / scale, b.scale / scale)
         return Scaled(self.weighted_sum(a.ref, b.ref, gains, counted=False), scale)
 
     def weighted_sum(self, a: Ref, b: Ref, gains: Gains, counted: bool = True) -> Ref:

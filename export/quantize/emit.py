@@ -61,7 +61,8 @@ class Emitter:
     ) -> None:
         self._statistics, self._scales, self._rounding = statistics, scales, rounding
         self._remedies = scales.remedies
-        self._gains = AddGains(values, keep_small=rounding.sum_bits == NARROW_SUM_BITS)
+        is_narrow = rounding.sum_bits == NARROW_SUM_BITS
+        self._gains = AddGains(values, keep_small=is_narrow)
         self._sizes = Sizes(dimensions, self.node)
         self._module = ""
         self.nodes: list[Node] = []
@@ -74,7 +75,7 @@ class Emitter:
         self._states: dict[Value, Ref] = {}
         #: By node: what each table stands for.
         self.lookups: dict[str, Tabulated] = {}
-        self._circuit = Circuit(self.node, self.lookups)
+        self._circuit = Circuit(self.node, self.lookups, keep_gains_small=is_narrow)
         self.exact_gains = self._circuit.exact_gains
         #: The tables that a function such as 1 / x is the sum of, each at a scale of its own.
         self.shrinking_terms: dict[Value, list[Scaled]] = {}

@@ -56,8 +56,7 @@ class AddGains:
         precision = min(_PRECISION, self._leak(add) * _STATE_PRECISION)
         if not self._keep_small and precision == _PRECISION:
             return full_gains(worth_a, worth_b)
-        worths, larger = _pairs(worth_a, worth_b)
-        return _rounded(worths, _search(worths, larger, precision))
+        return small_gains(worth_a, worth_b, precision)
 
     def _leak(self, add: Value) -> float:
         """Return the least share of a state that is lost as this `add` feeds it back."""
@@ -71,6 +70,12 @@ def full_gains(worth_a: Array, worth_b: Array) -> Gains:
     """Return the gains of an addition in which their size costs nothing."""
     worths, larger = _pairs(worth_a, worth_b)
     return _rounded(worths, larger / _FULL_GAIN)
+
+
+def small_gains(worth_a: Array, worth_b: Array, precision: float = _PRECISION) -> Gains:
+    """Return the smallest gains that are precise enough."""
+    worths, larger = _pairs(worth_a, worth_b)
+    return _rounded(worths, _search(worths, larger, precision))
 
 
 def _pairs(worth_a: Array, worth_b: Array) -> tuple[Array, Array]:

@@ -24,6 +24,8 @@ class RemedyKind(enum.Enum):
 
 
 OF_WEIGHTS = frozenset({RemedyKind.WIDE_WEIGHTS, RemedyKind.SECOND_ROWS})
+#: Those that a core without the vector unit, and with 8-bit weights, can run.
+FOR_SMALL_CORES = frozenset({RemedyKind.OWN_SCALES, RemedyKind.ZOOM, RemedyKind.CLIPPED_CHANNELS})
 
 
 class Remedy(NamedTuple):
@@ -32,6 +34,11 @@ class Remedy(NamedTuple):
     #: The rows of `SECOND_ROWS`, the `Asymptotes` of a `ZOOM`, or the `SumOfSquares` of `BANDS`.
     #: Of `LESS_HEADROOM`, whether the value peaks alike in all samples.
     detail: Any = None
+
+    @property
+    def may_clip(self) -> bool:
+        """Whether it takes no time, but leaves a loud input less room."""
+        return self.kind is RemedyKind.LESS_HEADROOM and not self.detail
 
 
 class Remedies:
@@ -58,7 +65,8 @@ class Remedies:
 
     @property
     def need_vector_unit(self) -> bool:
-        return bool(self.zooms or self.two_tables or self.bands)
+        multiplies = any(parts.form is Form.GATED for parts in self.zooms.values())
+        return bool(multiplies or self.two_tables or self.bands)
 
     def is_one_table(self, value: Value) -> bool:
         """Tell a table whose segments are spread over the whole range of its operand."""

@@ -66,8 +66,13 @@ class Asymptotes:
         return np.asarray(peaks * self.steepest + self.height)
 
 
-def asymptotes_of(formula: Formula, reach: float, peak: float) -> Asymptotes | None:
-    """`reach` is the operand's range, all of which is tried too. `peak` is the result's."""
+def asymptotes_of(
+    formula: Formula, reach: float, peak: float, may_multiply: bool
+) -> Asymptotes | None:
+    """`reach` is the operand's range, all of which is tried too. `peak` is the result's.
+
+    A core without the vector unit cannot multiply two activations, as the gated form does.
+    """
     distances = np.union1d(_DISTANCES, np.linspace(0, min(reach, _FARTHEST_LIMIT), 1 << 13)[1:])
     with np.errstate(all="ignore"):
         far = np.array([-1, 1]) * distances[-1]
@@ -78,7 +83,7 @@ def asymptotes_of(formula: Formula, reach: float, peak: float) -> Asymptotes | N
         if not steepest:
             return _with_limit(Asymptotes(formula, Form.FLAT, slopes), distances, peak)
         gated = _with_limit(Asymptotes(formula, Form.GATED, slopes), distances, steepest)
-        if gated and formula(0.0) == 0 and _has_no_intercept(gated):
+        if may_multiply and gated and formula(0.0) == 0 and _has_no_intercept(gated):
             return gated
         return _with_limit(Asymptotes(formula, Form.HINGED, slopes), distances, peak)
 

@@ -31,6 +31,8 @@ _WORTHWHILE = 0.2
 _NOTICEABLE = 0.002
 #: The price of a remedy that takes no time, so that such remedies rank by their gains.
 _NEXT_TO_NOTHING = 1e-4
+#: A remedy that may clip is ranked as if it doubled the time, so that it comes last.
+_RISK_OF_CLIPPING = 1.0
 #: A row of weights gets a second one if it loses this many times as much as the median row.
 _OUTLIER = 4
 #: Peaks are steady if that of the median sample, of so many at least, is this share of the highest.
@@ -58,8 +60,9 @@ class Candidate(NamedTuple):
 class Candidates:
     """Lists what could be done for a model as it has been quantized."""
 
-    def __init__(self, quantized: Quantized, losses: Losses) -> None:
+    def __init__(self, quantized: Quantized, losses: Losses, is_for_small_core: bool) -> None:
         self._quantized, self._losses = quantized, losses
+        self._may_multiply = not is_for_small_core
         self._scales, self._ranges = quantized.scales, quantized.statistics.ranges
         self._given = quantized.scales.remedies
         values = quantized.values
@@ -91,7 +94,8 @@ class Candidates:
     def _asymptotes(self, table: Value) -> Asymptotes | None:
         if table in self._given.zooms:
             return self._given.zooms[table]
-        return asymptotes_of(table["formula"], self._range(table["x"]), self._ranges[table].peak)
+        reach, peak = self._range(table["x"]), self._ranges[table].peak
+        return asymptotes_of(table["formula"], reach, peak, self._may_multiply)
 
     def _range(self, value: Value) -> float:
         return float(self._scales[value].max()) * CODE_MAX
@@ -181,12 +185,13 @@ class Candidates:
             yield Candidate(tuple(remedies), removes)
 
     def _for_headroom(self, group: Group) -> Iterator[Candidate]:
-        """Offer one more bit where peaks are steady, or to what a square or a logarithm reads."""
+        """Offer one more bit where peaks are steady, or around a square or a logarithm."""
         given, source = self._given, group.sources[0]
         peak = max(self._ranges[each].peak for each in group.sources)
         share = (HEADROOM / 2 * peak / self._range(source)) ** 2
         is_steady = all(map(self._has_steady_peak, group.sources))
         is_wide = any(x in given.two_tables or x in given.bounded for x in group.readers)
+        is_wide |= source in given.bands
         if share < 0.5 and (is_steady or is_wide) and given.bounded.isdisjoint(group.members):
             # A table's result has the range that its operand can give it.
             tables = [x for x in group.readers if x.op == "table" and self._scales[x].size == 1]
@@ -258,7 +263,8 @@ def cheapest(
         return sum(min(left.get(source, 0), most) for source, most in candidate.removes.items())
 
     def worth(candidate: Candidate) -> float:
-        price = cost(remedy for remedy in candidate.remedies if remedy not in chosen)
+        new = [remedy for remedy in candidate.remedies if remedy not in chosen]
+        price = cost(new) + _RISK_OF_CLIPPING * any(remedy.may_clip for remedy in new)
         return removed(candidate) / max(price, _NEXT_TO_NOTHING)
 
     def gain() -> float:

@@ -30,8 +30,6 @@ _PASSES |= dict.fromkeys(("table", "constant", "previous", "carry", *views.VIEWS
 _ZOOM_PASSES, _CLIPPING_PASSES = {Form.FLAT: 1, Form.GATED: 3, Form.HINGED: 4}, 2
 #: Of the bands of a sum: the copies of each of its operators, and the passes that join them.
 _COPIES, _JOINING_PASSES = 5, 20
-#: Less headroom takes no time, but may clip, unless peaks are steady. At this price it comes last.
-_OF_CLIPPING = 1.0
 
 
 class Prices:
@@ -50,8 +48,6 @@ class Prices:
     def _find_shares(self, remedy: Remedy) -> tuple[float, float]:
         """Return what a remedy adds to the time of computing, and to that of reading."""
         kind, value, detail = remedy
-        if kind is RemedyKind.LESS_HEADROOM and not detail:
-            return _OF_CLIPPING, 0.0
         one_pass, work, read = _PASS * self._results(value), 0.0, 0.0
         if kind in (RemedyKind.WIDE_WEIGHTS, RemedyKind.WIDE_FILTERS):
             weight = stored_weight(value)

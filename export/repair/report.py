@@ -46,9 +46,7 @@ def repairs(before: Attempt, after: Attempt, timer: Timer | None) -> str:
         rounded = int(float(f"{cycles:.2g}"))
         cost = f"By estimate, a sample now takes {rounded:,} cycles on {core}, {growth:+.0%}"
     else:
-        # The price of less headroom is that of a risk, and no time.
-        timed = (each for each in after.remedies if each.kind is not RemedyKind.LESS_HEADROOM)
-        growth = Prices(before.quantized)(timed)
+        growth = Prices(before.quantized)(after.remedies)
         cost = f"That adds roughly {growth:.0%} to the cycles; `matloom inspect` estimates them"
     given = defaultdict(list)
     for remedy in after.remedies:

@@ -7,9 +7,9 @@ from functools import cached_property
 from matloom.spec.model.accuracy import TOLERANCE
 from matloom.spec.model.graph import Graph
 
-from ..checks.tolerance import Measurement
+from ..checks.tolerance import Measurement, work_of
 from ..quantize.parts import keeps_scales
-from ..quantize.remedies import OF_WEIGHTS, Remedies, Remedy, RemedyKind
+from ..quantize.remedies import FOR_SMALL_CORES, OF_WEIGHTS, Remedies, Remedy, RemedyKind
 from ..quantize.stage import Quantized
 from ..quantize.sum_width import NARROW_SUM_BITS
 from ..real.evaluate import Dimensions, Inputs
@@ -34,7 +34,9 @@ _APART = 4.0
 _STRICTER = 3.0
 #: Large errors mislead the search for small ones, so a round aims at this gain at most.
 _MOST_GAIN_OF_A_ROUND = 15.0
-_MOST_ROUNDS = 8
+#: Each round measures the model again. A small one gets the most rounds, and a large one as many
+#: as this much work allows, which is about a minute's, but no fewer than a repair mostly needs.
+_MOST_ROUNDS, _MOST_WORK, _FEWEST_ROUNDS = 8, 3e11, 2
 #: A round is kept if it gains this much, and the search ends after so many in a row that do not.
 _LEAST_GAIN, _PATIENCE = 0.3, 2
 #: A model is also repaired if its worst channel is under this, and finer functions would gain that
@@ -52,7 +54,7 @@ class Goal:
 
     @property
     def is_for_small_core(self) -> bool:
-        return RemedyKind.ZOOM not in self.kinds
+        return FOR_SMALL_CORES.issuperset(self.kinds)
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ def repaired(attempt_with: Callable[[Remedies], Attempt]) -> tuple[Attempt, Atte
     if not _needs_repair(first):
         return first, first
     prices, failures = Prices(first.quantized), 0
-    for _ in range(_MOST_ROUNDS):
+    affordable = int(_MOST_WORK / work_of(first.graph, first.measurement))
+    for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)):
         further = _next_remedies(latest, prices)
         if not further:
             break
@@ -169,18 +172,23 @@ def _next_remedies(attempt: Attempt, prices: Prices) -> list[Remedy]:
     if max(wanted, needed) <= 0:
         return []
     budget = max(_BUDGET, prices(attempt.remedies))
+    # A risk of clipping is taken only to reach the target, and never for the margin.
+    risks = {remedy for remedy in attempt.remedies if remedy.may_clip}
 
     def is_wanted(gain: float, remedies: Sequence[Remedy]) -> bool:
         nonlocal budget
-        cost = prices(remedies)
+        cost, risky = prices(remedies), {remedy for remedy in remedies if remedy.may_clip}
         if gain >= _MOST_GAIN_OF_A_ROUND:
             return False
         if needed > 0 and gain < needed + 1:  # A decibel more, since a gain is only an estimate.
             budget = _BUDGET if cost <= _BUDGET else cost * _FURTHER
+            risks.update(risky)
             return True
-        return gain < wanted and cost <= budget
+        return gain < wanted and cost <= budget and risky <= risks
 
-    return _choose(attempt, attempt.goal.kinds, prices, is_wanted)[0]
+    remedies, gain = _choose(attempt, attempt.goal.kinds, prices, is_wanted)
+    # A round that only adds to the margin must promise enough to be kept.
+    return remedies if needed > 0 or gain >= _LEAST_GAIN else []
 
 
 def _choose(
@@ -189,6 +197,6 @@ def _choose(
     cost: Callable[[Iterable[Remedy]], float],
     is_wanted: Callable[[float, Sequence[Remedy]], bool],
 ) -> tuple[list[Remedy], float]:
-    offered = Candidates(attempt.quantized, attempt.losses)
+    offered = Candidates(attempt.quantized, attempt.losses, attempt.goal.is_for_small_core)
     allowed = [each for each in offered if all(x.kind in kinds for x in each.remedies)]
     return cheapest(allowed, attempt.losses, cost, attempt.remedies, is_wanted)

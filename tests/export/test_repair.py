@@ -64,7 +64,9 @@ def test_rows_with_a_huge_weight_get_second_rows_and_not_16_bits(rows):
     assert decibels(*leaves(run(bundle, x[:4])[0]), *leaves(model(x[:4]))) > 40
 
 
-@pytest.mark.parametrize("curve, loudness", [(nn.GELU(), 30.0), (nn.Tanh(), 60.0)])
+@pytest.mark.parametrize(
+    "curve, loudness", [(nn.GELU(), 30.0), (nn.GELU(), 70.0), (nn.Tanh(), 60.0)]
+)
 def test_a_model_that_meets_its_tolerance_stays_on_a_small_core(curve, loudness):
     torch.manual_seed(0)
     model, x = loud_channel(curve, loudness), torch.randn(256, 16)
