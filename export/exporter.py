@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TextIO
@@ -19,6 +20,7 @@ from matloom.support.errors import MatloomError
 from .capture.batches import Calibration
 from .capture.foreign import Foreign
 from .capture.program import quiet, runnable
+from .capture.settings import fix_settings
 from .capture.standin import Flat, private_copy
 from .capture.substitutes import plain_torch
 from .checks import streaming
@@ -104,6 +106,7 @@ def export_model(
     wide_weights: bool | str | Iterable[str] = False,
     host_fallback: bool = False,
     outputs: str | Iterable[str] | None = None,
+    state: Mapping[str, str] | None = None,
     weight_bits: int = 8,
     sum_bits: int | None = None,
     tolerance: float | None = None,
@@ -118,8 +121,13 @@ def export_model(
     """
     options = ExportOptions(wide_weights, host_fallback, outputs, weight_bits, sum_bits, tolerance)
     if isinstance(model, Foreign):
-        model, calibration = model.prepared(calibration, outputs)
+        model, calibration = model.prepared(calibration, outputs, state)
         options = replace(options, outputs=None)
+    elif state:
+        raise MatloomError(
+            "state pairs the inputs and outputs of an ONNX file. A PyTorch model keeps its state "
+            "on the core by writing it to a buffer in forward."
+        )
     progress = sys.stderr  # before `quiet` hides it
     with plain_torch(), quiet():
         # A program holds no Python that a copy could get wrong, so its copy can be the reference.
@@ -140,6 +148,8 @@ def export_model(
 
 def _capture(model: Any, original: Original, calibration: Any, options: ExportOptions) -> Captured:
     calibration, metadata = with_decoder_inputs(original.model, calibration)
+    if isinstance(model, Foreign):
+        metadata = {**metadata, **model.metadata}
     flat, data = runnable(model, calibration, options.outputs)
     rules = call_rules(original, flat, data)
     if rules.keeps_state:
@@ -150,7 +160,16 @@ def _capture(model: Any, original: Original, calibration: Any, options: ExportOp
 
 def _lower(captured: Captured, options: ExportOptions) -> Trace:
     model, original, flat = captured.model, captured.original, captured.flat
-    return trace_for_all(model, original, flat, captured.calibration, options.host_fallback)
+    calibration = captured.calibration
+    trace = partial(trace_for_all, model, original, flat, calibration, options.host_fallback)
+    try:
+        return trace()
+    except MatloomError:
+        # The model may branch on a setting that came as a tensor.
+        with suppress(MatloomError):
+            if fix_settings(flat, calibration):
+                return trace()
+        raise
 
 
 def _simplify(trace: Trace, held_back: int) -> Simplified:

@@ -87,7 +87,7 @@ def capture(model: Any, flat: Flat, calibration: Calibration, first: Batch) -> C
     raise MatloomError(
         f"torch.export cannot capture the model: {first_line(failure)}\n{_place(failure)}"
         "Its forward must not branch on the values of tensors, and must take every calibration "
-        "batch down the same path."
+        "batch down the same path. A setting that is a Python number is fixed at export."
     ) from failure
 
 

@@ -1,12 +1,12 @@
 """Fitting calibration data to what an ONNX file declares, and trying the translation on it."""
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from matloom.data.limits import listing
 from matloom.reference.original import tensors_in
 from matloom.support.errors import MatloomError
 
@@ -24,8 +24,14 @@ _CLOSE_IF_ROUNDED = 15.0
 _MOST_TRIED = 1 << 24
 
 
-def batches_for(interface: OnnxInterface, calibration: Any) -> list[Batch]:
-    """Return the batches with the model's own names and types."""
+def batches_for(
+    interface: OnnxInterface, calibration: Any, steering: Collection[str]
+) -> tuple[list[Batch], dict[str, Any]]:
+    """Return the batches with the model's own names and types, and the values of its settings.
+
+    A setting is an input that is given as a Python number, or one of the `steering` inputs that
+    holds a single number.
+    """
     names = {x.name: x.argument for x in interface.inputs}
 
     def renamed(batch: Any) -> Any:
@@ -33,16 +39,42 @@ def batches_for(interface: OnnxInterface, calibration: Any) -> list[Batch]:
         return {names.get(key, key): x for key, x in batch.items()} if is_named else batch
 
     given = list(map(renamed, calibration)) if type(calibration) is list else renamed(calibration)
-    signature = inspect.signature(interface.as_forward(lambda _: {}))
-    batches = read_calibration(given, signature).batches
+    read = read_calibration(given, interface.signature)
+    if {*read.batches[0], *read.fixed} < set(names.values()):  # It leaves out a state.
+        read.read_all_steps()
+    batches = read.batches
     if len(interface.inputs) == len(batches[0]) == 1:
         batches = [dict(zip(names.values(), batch.values(), strict=True)) for batch in batches]
-    if lacking := [name for name in names.values() if name not in batches[0]]:
+    present = [x for x in interface.inputs if x.argument in batches[0]]
+    settings = {
+        x.argument: _typed(x, torch.tensor(np.asarray(number))).item()
+        for x in interface.inputs
+        if isinstance(number := read.fixed.get(x.argument), int | float)
+    }
+    batches = [{x.argument: _typed(x, each[x.argument]) for x in present} for each in batches]
+    for x in present:
+        if x.name in steering and len(present) > 1 and batches[0][x.argument].numel() == 1:
+            settings[x.argument] = _only_value(x, [batch.pop(x.argument) for batch in batches])
+    return batches, settings
+
+
+def _only_value(setting: OnnxInput, tensors: list[torch.Tensor]) -> Any:
+    values = torch.cat([x.reshape(-1) for x in tensors]).unique().tolist()
+    if len(values) > 1:
         raise MatloomError(
-            f"The ONNX model takes {', '.join(names.values())}, and the calibration lacks "
-            f"{', '.join(lacking)}. Give an array for each, in order or by name."
+            f"The ONNX model branches on {setting.argument}, and a bundle holds one path, but the "
+            f"calibration has the values {listing(list(map(str, values)))}. Export a bundle for "
+            "each."
         )
-    return [{x.argument: _typed(x, each[x.argument]) for x in interface.inputs} for each in batches]
+    return values[0]
+
+
+def as_steps(batches: list[Batch], size: int) -> list[Batch]:
+    """Return the steps of a model with state. A single batch holds them along its first axis."""
+    counts = {x.shape[:1] for x in batches[0].values()}
+    if len(batches) > 1 or len(counts) > 1 or () in counts:
+        return batches
+    return cut(batches, size, most=None)
 
 
 def _typed(declared: OnnxInput, x: torch.Tensor) -> torch.Tensor:
@@ -100,11 +132,11 @@ def takes_any_batch(freed: Foreign, batch: Batch, size: int) -> bool:
     return True
 
 
-def cut(batches: list[Batch], size: int) -> list[Batch]:
+def cut(batches: list[Batch], size: int, most: int | None = MAX_BATCHES) -> list[Batch]:
     """Return batches of `size` samples. Those that are left over are left out."""
     pieces = [
         {name: x[start : start + size] for name, x in batch.items()}
         for batch in batches
         for start in range(0, min(map(len, batch.values())) - size + 1, size)
     ]
-    return pieces[:MAX_BATCHES] or batches
+    return pieces[:most] or batches

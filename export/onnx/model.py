@@ -1,7 +1,8 @@
 """An ONNX file as the model that `export_model` and `compare` take."""
 
+import json
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,30 @@ from numpy.typing import NDArray
 from torch import nn
 
 from matloom.data.limits import listing, reading
-from matloom.spec.model.graph import Graph
+from matloom.spec.model.bundle import Bundle
 from matloom.support.errors import MatloomError
 
+from ..capture.batches import Batch
 from ..capture.foreign import Foreign
-from .calibration import batches_for, check_shapes, check_translation, cut, takes_any_batch
+from .calibration import (
+    as_steps,
+    batches_for,
+    check_shapes,
+    check_translation,
+    cut,
+    takes_any_batch,
+)
 from .classifiers import take_labels
 from .element_types import HALVES, as_computed
 from .file import opset_of, read_proto
-from .interface import OnnxInterface, read_inputs
+from .interface import Feed, OnnxInterface, OnnxState, read_inputs
 from .program import OnnxProgram, read_program
 from .runtime import Runtime
+from .states import paired_by_name, stated_pairs, with_shapes
 from .translation import refuse_what_is_missing, translate
+
+#: A bundle's metadata has the file's states under this key, so that `compare` can feed them back.
+_STATES = "onnx_states"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +80,18 @@ class OnnxModel(Foreign):
         self.contents, self.rounds = contents, contents.rounds
         # A step may have any name, so these do not become attributes.
         self._modules.update({step.name: nn.Identity() for step in contents.program.steps})
-        self.forward = contents.interface.as_forward(self._run)
+        contents.interface.install(self, self._run)
 
     def translated(self) -> nn.Module:
         return translate(self.contents.program, self.contents.interface)
 
-    def prepared(self, calibration: Any, outputs: Any) -> tuple["OnnxModel", Any]:
+    @property
+    def metadata(self) -> dict[str, str]:
+        interface = self.contents.interface
+        states = {state.input.name: (state.output, state.shape) for state in interface.states}
+        return {_STATES: json.dumps([states, interface.results])} if states else {}
+
+    def prepared(self, calibration: Any, outputs: Any, state: Any) -> tuple["OnnxModel", Any]:
         contents = self.contents
         if outputs is None and contents.label_outputs:
             warnings.warn(
@@ -80,9 +99,16 @@ class OnnxModel(Foreign):
                 "scores and keeps the labels, and `matloom run --top 1` names the best.",
                 stacklevel=3,
             )
-        contents = replace(contents, program=contents.program.giving(self._chosen(outputs)))
-        refuse_what_is_missing(contents.program, contents.interface)
-        model, batches = OnnxModel(contents), batches_for(contents.interface, calibration)
+        chosen, steering = self._chosen(outputs), contents.program.steering_inputs()
+        refuse_what_is_missing(contents.program.giving(chosen), contents.interface)
+        batches, settings = batches_for(contents.interface, calibration, steering)
+        model = OnnxModel(replace(contents, interface=contents.interface.with_settings(settings)))
+        if pairs := model._state_pairs(batches[0], state):
+            results = [name for name in chosen if outputs or name not in pairs.values()]
+            return model._streaming(pairs, results or chosen, batches)
+
+        contents = replace(model.contents, program=contents.program.giving(chosen))
+        model = OnnxModel(contents)
         size = contents.interface.fixed_batch
         if not all(x.dim() > 1 for x in batches[0].values()):
             size = None
@@ -91,19 +117,62 @@ class OnnxModel(Foreign):
         if not size or len(next(iter(pieces[0].values()))) >= size:
             check_translation(model, pieces[0])
             if outputs is None:
-                self._check_labels(pieces[0])
+                model._check_labels(pieces[0])
         if size and takes_any_batch(freed := model.with_free_batch(), batches[0], size):
             return freed, batches
         check_shapes(contents.interface, pieces)
         return model, pieces
 
-    def _check_labels(self, batch: Mapping[str, torch.Tensor]) -> None:
+    def _state_pairs(self, batch: Batch, stated: Any) -> dict[str, str]:
+        """Return the output that feeds each state. The calibration must have all other inputs."""
+        inputs, outputs = self.contents.interface.inputs, self.contents.program.outputs
+        absent = [x for x in inputs if x.argument not in batch]
+        pairs = paired_by_name(absent, outputs) | stated_pairs(stated or {}, inputs, outputs)
+        if lacking := [x.argument for x in absent if x.name not in pairs]:
+            raise MatloomError(
+                f"The ONNX model takes {', '.join(x.argument for x in inputs)}, and the "
+                f"calibration lacks {', '.join(lacking)}. Give an array for each, in order or by "
+                "name. For a state that is to stay on the core, name the output that feeds it: "
+                "state={INPUT: OUTPUT} (--state INPUT=OUTPUT)."
+            )
+        if len(pairs) == len(inputs):
+            raise MatloomError("Every input of the ONNX model is a state. Leave it one for data.")
+        return pairs
+
+    def _streaming(
+        self, pairs: Mapping[str, str], results: Sequence[str], batches: list[Batch]
+    ) -> tuple["OnnxModel", list[Batch]]:
+        """Return the model that keeps these states, and the calibration as its steps."""
+        whole = self.contents.interface
+        given = replace(whole, inputs=tuple(x for x in whole.inputs if x.name not in pairs))
+        batches = [{x.argument: batch[x.argument] for x in given.inputs} for batch in batches]
+        steps = as_steps(batches, given.fixed_batch or 1)
+        check_shapes(given, steps)
+
+        def trial(shapes: Mapping[str, tuple[int, ...]], outputs: Sequence[str]) -> list[Any]:
+            zeros = {name: torch.zeros(shape) for name, shape in shapes.items()}
+            feed = self._arrays(given.feed(steps[0]) | zeros)
+            return [x.shape for x in self.contents.runtime.run(outputs, feed)]
+
+        states = with_shapes(pairs, whole.inputs, steps[0], trial)
+        model = self._with_states(states, results)
+        refuse_what_is_missing(model.contents.program, whole)
+        check_translation(self._with_states(states, results), steps[0])
+        return model, steps
+
+    def _with_states(self, states: Sequence[OnnxState], results: Sequence[str]) -> "OnnxModel":
+        outputs = dict.fromkeys([*results, *(state.output for state in states)])
+        program = self.contents.program.giving(outputs)
+        interface = self.contents.interface.with_states(states, results)
+        return OnnxModel(replace(self.contents, program=program, interface=interface))
+
+    def _check_labels(self, batch: Batch) -> None:
         """Refuse to leave out an output that names another class than the best score does."""
         contents = self.contents
         if not contents.label_outputs:
             return
         wanted = [contents.label_outputs[0], contents.program.outputs[0]]
-        given, scores = contents.runtime.run(wanted, self._feed(list(batch.values())))
+        given, scores = contents.runtime.run(wanted, self._arrays(contents.interface.feed(batch)))
         if scores.shape != (given.size, len(contents.labels)):
             return
         is_named = given.reshape(-1, 1).astype(str) == np.array(contents.labels)
@@ -123,10 +192,24 @@ class OnnxModel(Foreign):
         first, *others = self.contents.interface.inputs
         return not others and first.accepts([*(first.shape or [1])[:1], *shape])
 
-    def as_exported(self, graph: Graph) -> "OnnxModel":
-        size = self.contents.interface.fixed_batch
+    def as_exported(self, bundle: Bundle) -> "OnnxModel":
+        graph = bundle.graph
+        interface = self.contents.interface.with_settings(graph.fixed)
+        model = OnnxModel(replace(self.contents, interface=interface))
+        if _STATES in bundle.metadata:
+            try:
+                pairs, results = json.loads(bundle.metadata[_STATES])
+                inputs = {x.name: x for x in interface.inputs}
+                states = [OnnxState(inputs[x], y, tuple(shape)) for x, (y, shape) in pairs.items()]
+                return model._with_states(states, results)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise MatloomError(
+                    "The ONNX model lacks the states that the bundle keeps. Pass the model that "
+                    "the bundle was exported from."
+                ) from error
+        size = interface.fixed_batch
         is_freed = size and not any(spec.shape[:1] == (size,) for spec in graph.inputs)
-        return self.with_free_batch() if is_freed else self
+        return model.with_free_batch() if is_freed else model
 
     def _chosen(self, outputs: str | Iterable[str] | None) -> list[str]:
         names = list(self.contents.program.outputs)
@@ -135,17 +218,20 @@ class OnnxModel(Foreign):
             raise MatloomError(f"outputs has {wanted}. Choose among {listing(names, 20)}.")
         return [name for name in names if name in wanted]
 
-    def _feed(self, tensors: list[torch.Tensor]) -> dict[str, NDArray[Any]]:
+    def _arrays(self, feed: Feed) -> dict[str, NDArray[Any]]:
+        """Return the inputs in the file's own types."""
+        interface = self.contents.interface
+        others = *(x for x, _ in interface.settings), *(state.input for state in interface.states)
         return {
-            declared.name: x.numpy().astype(
-                onnx.helper.tensor_dtype_to_np_dtype(declared.element_type)
+            x.name: np.array(
+                np.asarray(feed[x.name]), onnx.helper.tensor_dtype_to_np_dtype(x.element_type)
             )
-            for declared, x in zip(self.contents.interface.inputs, tensors, strict=True)
+            for x in (*interface.inputs, *others)
         }
 
-    def _run(self, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _run(self, given: Feed) -> dict[str, torch.Tensor]:
         program, interface = self.contents.program, self.contents.interface
-        feed = self._feed(tensors)
+        feed = self._arrays(given)
         if interface.freed_batch:
             arrays = self._in_batches(feed, interface.freed_batch)
         else:
@@ -160,12 +246,15 @@ class OnnxModel(Foreign):
 
     def _in_batches(self, feed: Mapping[str, NDArray[Any]], size: int) -> list[NDArray[Any]]:
         """Run any number of samples through a file that takes `size`. The last batch is filled."""
-        (count,) = {len(x) for x in feed.values()}
+        samples = {x.name: feed[x.name] for x in self.contents.interface.inputs}
+        (count,) = {len(x) for x in samples.values()}
         results = []
         for start in range(0, count, size):
             places = range(start, start + size)
-            batch = {name: x.take(places, axis=0, mode="wrap") for name, x in feed.items()}
-            results.append(self.contents.runtime.run(self.contents.program.outputs, batch))
+            batch = {name: x.take(places, axis=0, mode="wrap") for name, x in samples.items()}
+            results.append(
+                self.contents.runtime.run(self.contents.program.outputs, {**feed, **batch})
+            )
         if any(x.shape[:1] != (size,) for x in results[0]):
             raise MatloomError("An output of the ONNX model does not have a row for each sample.")
         return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]

@@ -55,6 +55,20 @@ class OnnxProgram:
             for body in step.bodies:
                 yield from body.every_step()
 
+    def steering_inputs(self) -> set[str]:
+        """Return the inputs on whose values, and not only shapes, a branch or a loop depends."""
+        steps = list(self.every_step())
+        makers = {name: step for step in steps for name in step.outputs if name}
+        pending = [step.inputs[0] for step in steps if step.op == "If"]
+        pending += [name for step in steps if step.op == "Loop" for name in step.inputs[:2]]
+        reached: set[str] = set()
+        while pending:
+            if (name := pending.pop()) not in reached:
+                reached.add(name)
+                if name in makers and makers[name].op not in ("Shape", "Size"):
+                    pending += makers[name].reads()
+        return reached.intersection(self.inputs)
+
     def check(self) -> None:
         """Raise an error unless every value is made once, and before it is read."""
         made = {"", *self.inputs, *self.constants}

@@ -14,7 +14,7 @@ from matloom.support.errors import MatloomError
 
 from .element_types import TYPES, type_code, type_name
 from .fusions import fused
-from .interface import OnnxInterface
+from .interface import Feed, OnnxInterface
 from .operators import OPERATORS
 from .program import OnnxProgram, OnnxStep
 from .steps import CONTROL, Interpreter
@@ -44,20 +44,21 @@ def translate(program: OnnxProgram, interface: OnnxInterface) -> nn.Module:
     for name, buffer in buffers.items():
         module.register_buffer(buffer, tensor(program.constants[name]))
 
-    def run(inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run(feed: Feed) -> dict[str, torch.Tensor]:
         scope: dict[str, Value] = dict(program.constants)
         scope |= {name: getattr(module, buffer) for name, buffer in buffers.items()}
-        scope |= zip(program.inputs, inputs, strict=True)
+        scope |= feed
         interpreter = Interpreter(program.opset)
         for step in program.steps:
             seen = scope
             if step.op == "Reshape" and interface.freed_batch:
-                seen = _with_batch(step, scope, interface.freed_batch, inputs[0].shape[0])
+                samples = feed[interface.inputs[0].name].shape[0]
+                seen = _with_batch(step, scope, interface.freed_batch, samples)
             results = getattr(module, step.name)(partial(interpreter.results, step, seen))
             scope.update(zip(step.outputs, results, strict=False))
         return {name: tensor(scope[name]) for name in program.outputs}
 
-    module.forward = interface.as_forward(run)
+    interface.install(module, run)
     return module.eval()
 
 

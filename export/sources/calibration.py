@@ -20,6 +20,7 @@ from matloom.reference.pickles import read_pickle
 from matloom.spec.model.nesting import flatten, holds_arrays, is_array, nest, refill
 from matloom.support.errors import MatloomError
 
+from ..capture.foreign import Foreign
 from .builtin import CALIBRATION, HELD_BACK, builtin_samples
 
 #: Texts or pictures that go through the model at once, unless the user says otherwise.
@@ -108,7 +109,9 @@ def _cut_given(given: Any, size: int | None) -> Any:
 
 def _batches(dataset: Dataset, model: Any, description: Description, size: int | None) -> list[Any]:
     names, required = _parameters(model)
-    parts = [as_arguments(data, names, required) for data in dataset.parts]
+    # An ONNX file says itself what it lacks, since its states may be left out.
+    needed = [] if isinstance(model, Foreign) else required
+    parts = [as_arguments(data, names, needed) for data in dataset.parts]
     positional, named = parts[0]
     optional = list(zip(names, positional, strict=False))[max(len(required), 1) :]
     if doubtful := [name for name, x in optional if is_array(x) and x.shape[1:] in ((), (1,))]:
@@ -157,6 +160,8 @@ def _cut(batch: Any, size: int | None) -> list[Any]:
     if size is None:
         return [batch]
     arrays = {name: x for name, x in flatten({"batch": batch}).items() if is_array(x)}
+    # A single number, such as a sampling rate, goes with every batch.
+    arrays = {name: x for name, x in arrays.items() if x.ndim} or arrays
     shapes = [tuple(x.shape) for x in arrays.values()]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise MatloomError(

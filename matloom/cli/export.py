@@ -68,6 +68,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="keep only these outputs, and compute nothing else (default: all)",
     )
     parser.add_argument(
+        "--state",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="keep an input of an ONNX file on the core, where this output feeds it",
+    )
+    parser.add_argument(
         "--tolerance",
         type=float,
         metavar="DB",
@@ -88,6 +96,7 @@ def run(args: argparse.Namespace) -> None:
         args.model,
         None if args.calibrate is None else tables.data_file(args, args.calibrate),
         wide_weights=args.wide_weights or args.wide_weights is not None,
+        state=dict(pair.partition("=")[::2] for pair in args.state),
         **{name: getattr(args, name) for name in _OPTIONS},
     )
     bundle.save(args.output)

@@ -1,7 +1,7 @@
 """`export_model`: from a model and typical data, in any of their forms, to a whole bundle."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +43,7 @@ def export_model(
     wide_weights: bool | str | Iterable[str] = False,
     host_fallback: bool = False,
     outputs: str | Iterable[str] | None = None,
+    state: Mapping[str, str] | None = None,
     weight_bits: int = 8,
     sum_bits: int | None = None,
     tolerance: float | None = None,
@@ -73,6 +74,8 @@ def export_model(
         host_fallback: Let the host run, with PyTorch, the operators that the core lacks.
         outputs: The names of the outputs to keep, such as "logits", or "0" for the first of a
             tuple. The core computes nothing that only the others need. None keeps them all.
+        state: For an ONNX file, each input that is to stay on the core as a state, with the output
+            that feeds it. If their names are alike, it is enough to leave it out of `calibration`.
         weight_bits: 8, or 4 for half the memory and more error. The few layers that would lose
             most keep 8.
         sum_bits: The bits, 32 to 48, within which every layer's sums must stay. Give 32 for a core
@@ -105,6 +108,7 @@ def export_model(
             wide_weights=wide_weights,
             host_fallback=host_fallback,
             outputs=outputs,
+            state=state,
             weight_bits=weight_bits,
             sum_bits=sum_bits,
             tolerance=tolerance,

@@ -73,6 +73,12 @@ def _by_name(
             )
         named: dict[str, Any] = data if isinstance(data, dict) else {names[0]: data}
         data = answer({name: x for name, x in named.items() if name in names})
+    for name, x in data.items() if isinstance(data, dict) else ():
+        if name in graph.fixed and np.size(x) == 1 and x.item() != graph.fixed[name]:
+            raise MatloomError(
+                f"The model was exported with {name}={graph.fixed[name]!r}, and {source} has "
+                "another value. Export it again with that one."
+            )
     args, kwargs = as_arguments(_with_flat_names(data, graph), names)
     if args and len(args) < len(names):
         raise MatloomError(

@@ -111,3 +111,16 @@ def test_calibration_batches_that_take_two_paths_are_refused_and_the_remedy_work
         matloom.export_model(model, batches)
     for batch in batches:
         check(model, batch)
+
+
+def test_a_branch_on_a_setting_is_fixed_at_export():
+    class Detector(torch.nn.Module):
+        def forward(self, x, rate):
+            return x[:, ::2] if rate == 16_000 else x[:, :3]
+
+    x = torch.arange(12.0).reshape(2, 6)
+    with matloom.connect("emu") as emulator:
+        net = emulator.load(matloom.export_model(Detector(), (x, torch.tensor(16_000))))
+        assert net(x, torch.tensor(16_000)).equal(x[:, ::2]) and net(x).equal(x[:, ::2])
+        with pytest.raises(matloom.MatloomError, match="exported with rate=16000"):
+            net(x, torch.tensor(8000))

@@ -71,6 +71,8 @@ def bind(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arrays
         _check_shape(graph, spec, arrays[spec.name].shape, sizes)
     for name, value in given.items():
         baked = graph.fixed.get(name)
+        if name in graph.fixed and is_array(value) and np.prod(value.shape) == 1:
+            value = value.item()  # An ONNX file takes its settings as arrays.
         if is_array(value) or value != baked:
             was = f"{name}={baked!r}" if name in graph.fixed else f"({wanted}) and no {name}"
             raise MatloomError(
