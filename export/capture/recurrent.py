@@ -67,7 +67,7 @@ def _layers(
 
 
 def _patch(name: str) -> TorchPatch:
-    original, cell = getattr(torch._VF, name), name.removeprefix("rnn_")  # type: ignore[attr-defined]
+    original, cell = getattr(torch._VF, name), name.removeprefix("rnn_")
 
     def substitute(x: Tensor, states: Any, parameters: Any, *settings: Any) -> Any:
         is_packed = len(settings) != 6 or not isinstance(settings[0], bool)
@@ -81,7 +81,7 @@ def _patch(name: str) -> TorchPatch:
         return y.transpose(0, 1) if batch_first else y, *lasts
 
     reason = "it is unrolled, which fixes its length"
-    return TorchPatch(torch._VF, name, substitute, ("2.13",), reason)  # type: ignore[attr-defined]
+    return TorchPatch(torch._VF, name, substitute, ("2.13",), reason)
 
 
 RECURRENT_LAYERS = tuple(map(_patch, ("lstm", "gru", "rnn_tanh", "rnn_relu")))

@@ -78,6 +78,6 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
 
 _REASON = "it fixes the length of the signal"
 SHORT_TIME_TRANSFORMS = (
-    TorchPatch(torch._VF, "stft", stft, ("2.13",), _REASON),  # type: ignore[attr-defined]
+    TorchPatch(torch._VF, "stft", stft, ("2.13",), _REASON),
     TorchPatch(torch, "istft", _istft, ("2.13",), _REASON),
 )

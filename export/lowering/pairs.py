@@ -60,8 +60,8 @@ def lower_complex(call: Call, *args: Any) -> Value | Pair:
         case "conj" | "_conj" | "conj_physical", Pair(), _:
             return Pair(x.real, plain("mul", x.imaginary, -1.0))
         case "abs", Pair(), _:
-            squares = (arithmetic.function(aten.square.default, part(x)) for part in _PARTS)
-            return arithmetic.function(aten.sqrt.default, arithmetic.add(*squares))
+            a, b = (arithmetic.function(aten.square.default, part(x)) for part in _PARTS)
+            return arithmetic.function(aten.sqrt.default, arithmetic.add(a, b))
         case name, _, _ if "fft_" in name and name in LOWERINGS:
             transformed: Value | Pair = LOWERINGS[name](call, *args)
             return transformed

@@ -65,7 +65,8 @@ def _looped(
         own = [torch.cat([each.chunk(len(gates))[gate] for gate in gates]) for each in own]
         state = [zeros if part is None else part.select(layout, number) for part in initial]
         results.append(one_direction(cell, x, state, own, is_backward))
-    return _joined(*zip(*results, strict=True), layout=layout)
+    sequences, lasts = zip(*results, strict=True)
+    return _joined(sequences, lasts, layout)
 
 
 def _joined(
