@@ -15,7 +15,7 @@ from matloom.spec.model import operators
 from matloom.spec.model.catalog import VIEWS
 from matloom.spec.model.evaluate import misfit
 from matloom.spec.model.graph import Node, Ref, substitute
-from matloom.spec.model.loops import LOOP_RANK, Loop, with_loops
+from matloom.spec.model.loops import LOOP_RANK, StepLoop, with_loops
 from matloom.spec.model.walk import alive, users
 from matloom.support.errors import CapacityError, MatloomError
 
@@ -111,7 +111,7 @@ class _Lowering:
         }
         whole = {node.name: node for node in segment.core}
         for part in with_loops(whole[each.name] for each in needed):
-            if isinstance(part, Loop):
+            if isinstance(part, StepLoop):
                 self._loop(part)
             else:
                 self._add(part)
@@ -129,7 +129,7 @@ class _Lowering:
         except (ValueError, IndexError) as error:
             raise misfit(node, error) from error
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: StepLoop) -> None:
         """Write the body once for each step. What is read after the loop is gathered as it goes."""
         outside = {name: self._view(Ref(name)) for name in loop.operands}
         sequences = {name: x for name, x in outside.items() if len(x.shape) == LOOP_RANK}

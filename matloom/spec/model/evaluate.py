@@ -11,7 +11,7 @@ from .catalog import OPERATORS, Role
 from .expansion import expanded
 from .fixed import Codes
 from .graph import Graph, Node, refs, substitute
-from .loops import LOOP_RANK, Loop, with_loops
+from .loops import LOOP_RANK, StepLoop, with_loops
 
 #: Called with each node of the expanded graph, its value, and how many of its codes saturated.
 Observer = Callable[[Node, Any, int], None]
@@ -65,7 +65,9 @@ def run_nodes(
     """Do what `evaluate` says, with `compute` in the place of `apply`."""
     graph, states = expanded(graph), {} if states is None else states
     parts = list(with_loops(graph.nodes))
-    nodes = (node for part in parts for node in (part.body if isinstance(part, Loop) else [part]))
+    nodes = (
+        node for part in parts for node in (part.body if isinstance(part, StepLoop) else [part])
+    )
     last_use = {ref.name: node for node in nodes for ref in refs(node.args)}
     for ref in refs(graph.outputs):
         last_use.pop(ref.name, None)
@@ -73,7 +75,7 @@ def run_nodes(
 
     def results() -> Iterator[tuple[Node, Any, int]]:
         for part in parts:
-            if isinstance(part, Loop):
+            if isinstance(part, StepLoop):
                 yield from _run_loop(part, values, compute)
             else:
                 yield part, *compute(part, values)
@@ -94,7 +96,7 @@ def run_nodes(
 
 
 def _run_loop(
-    loop: Loop, values: Mapping[str, Any], compute: _Compute
+    loop: StepLoop, values: Mapping[str, Any], compute: _Compute
 ) -> Iterator[tuple[Node, Any, int]]:
     """Yield each node of the body with its value at all steps, and how many codes saturated."""
     outside = {name: values[name] for name in loop.operands}

@@ -18,7 +18,7 @@ LOOP_RANK = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class StepLoop:
     #: In order, from the first `previous` to the last `carry`.
     body: Sequence[Node]
 
@@ -40,7 +40,7 @@ class Loop:
         return list(dict.fromkeys(name for name in names if name not in inside))
 
 
-def with_loops(nodes: Iterable[Node]) -> Iterator[Node | Loop]:
+def with_loops(nodes: Iterable[Node]) -> Iterator[Node | StepLoop]:
     """Yield the nodes in order, with each loop whole in the place of its last node."""
     body: dict[str, Node] = {}
     uncarried: set[str] = set()
@@ -54,5 +54,5 @@ def with_loops(nodes: Iterable[Node]) -> Iterator[Node | Loop]:
         elif node.op == "carry":
             uncarried.discard(node.args["previous"].name)
         if not uncarried:
-            yield Loop(list(body.values()))
+            yield StepLoop(list(body.values()))
             body = {}

@@ -17,7 +17,7 @@ from .catalog import ELEMENTWISE, OPERATORS
 from .expansion import expanded
 from .graph import Curve, Graph, Input, Layer, Masking, Node, Ref, Remainder, refs
 from .large import LARGE
-from .loops import LOOP_RANK, Loop, with_loops
+from .loops import LOOP_RANK, StepLoop, with_loops
 from .shape_rules import Misfit
 from .shapes import Inference
 from .sizes import Shape
@@ -179,7 +179,7 @@ def _check_states(graph: Graph) -> None:
 def _check_loops(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     """A loop runs a step at a time, so its nodes must leave the steps and the samples alone."""
     loose = {node.name for node in graph.nodes if node.op in ("previous", "carry")}
-    for loop in (part for part in with_loops(graph.nodes) if isinstance(part, Loop)):
+    for loop in (part for part in with_loops(graph.nodes) if isinstance(part, StepLoop)):
         inside = {node.name for node in loop.body}
         starts = {node.name for node in loop.body if node.op == "previous"}
         for node in loop.body:
