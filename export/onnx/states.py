@@ -49,7 +49,8 @@ def stated_pairs(
     if not is_valid or not all(output in outputs for output in stated.values()):
         raise MatloomError(
             f"state has {stated!r:.200}. It must pair floating-point inputs, among "
-            f"{listing([x.name for x in floats], 20)}, with outputs, among {listing([*outputs], 20)}."
+            f"{listing([x.name for x in floats], 20)}, with outputs, among "
+            f"{listing([*outputs], 20)}."
         )
     return {names[name]: output for name, output in stated.items()}
 
