@@ -11,6 +11,9 @@ import onnx.inliner
 from matloom.data.limits import GIB, check_count, check_file, reading
 from matloom.support.errors import MatloomError
 
+from .qlinear import expand_qlinear
+from .qonnx import rename_domains
+
 #: The most that a protocol buffer holds. The largest core's memory is no larger.
 MAX_BYTES = 2 * GIB - 1
 #: Before this operator set, arithmetic broadcast by other rules.
@@ -22,7 +25,7 @@ _DEEPEST_FUNCTIONS = 32
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
-    """Return a model that refers to no other file and defines no function."""
+    """Return a model that refers to no other file, and has no function or QLinear operator."""
     check_file(path)
     _check_size(path, path.stat().st_size)
     with reading(path, "ONNX"):
@@ -32,6 +35,8 @@ def read_proto(path: Path) -> onnx.ModelProto:
             check_count(path, _inlined_nodes(model, model.graph, {}, _DEEPEST_FUNCTIONS))
             model = onnx.inliner.inline_local_functions(model)
         check_count(path, len(model.graph.node))
+        expand_qlinear(model.graph)
+        rename_domains(model.graph)
         # Writers state their own newest version, which ONNX Runtime may not know.
         needed = onnx.helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
         model.ir_version = max(needed, _OLDEST_FORMAT)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from .program import OnnxProgram, OnnxStep
+from .qonnx import DOMAIN
+from .whole_weights import QUANTIZERS, Constants, with_weight_scales
 
 ROUNDING = "QuantizeLinear and DequantizeLinear"
 NAN_GUARD = "IsNaN and Where"
@@ -11,8 +13,24 @@ NAN_GUARD = "IsNaN and Where"
 
 def fused(program: OnnxProgram) -> OnnxProgram:
     makers = {name: step for step in program.steps for name in step.outputs}
-    steps = tuple(_fused(step, makers) for step in program.steps)
-    return replace(program, steps=steps).giving(program.outputs)
+    stored = set(program.constants)
+    steps = []
+    for step in program.steps:
+        if stored.issuperset(filter(None, step.reads())):
+            stored.update(step.outputs)
+        step = with_weight_scales(step, makers, program.constants)
+        steps.append(_fused(_with_constants(step, program.constants, stored), makers))
+    return replace(program, steps=tuple(steps)).giving(program.outputs)
+
+
+def _with_constants(step: OnnxStep, constants: Constants, stored: set[str]) -> OnnxStep:
+    """Tell a quantizer what a trace cannot. `stored` values follow from the constants alone."""
+    if step.op in QUANTIZERS and stored.issuperset(step.outputs):
+        return replace(step, attributes={**step.attributes, "is_constant": True})
+    if step.op == f"{DOMAIN}.MultiThreshold" and step.inputs[-1] in constants:
+        thresholds = constants[step.inputs[-1]]
+        return replace(step, attributes={**step.attributes, "thresholds": thresholds})
+    return step
 
 
 def _fused(step: OnnxStep, makers: Mapping[str, OnnxStep]) -> OnnxStep:

@@ -32,6 +32,7 @@ from .element_types import HALVES, as_computed
 from .file import opset_of, read_proto
 from .interface import Feed, OnnxInterface, OnnxState, read_inputs
 from .program import OnnxProgram, read_program
+from .qonnx import DOMAIN as QONNX
 from .runtime import Runtime
 from .states import paired_by_name, stated_pairs, with_shapes
 from .translation import refuse_what_is_missing, translate
@@ -66,7 +67,9 @@ def read_onnx(path: Path) -> "OnnxModel":
     types |= {x.element_type for x in interface.inputs}
     types |= {step.attributes.get("to") for step in program.steps if step.op == "Cast"}
     rounds = any(code in HALVES for code in types)
-    rounds |= any(step.op == "QuantizeLinear" for step in program.steps)
+    rounds |= any(
+        step.op == "QuantizeLinear" or step.op.startswith(QONNX) for step in program.steps
+    )
     return OnnxModel(Contents(program, interface, Runtime(proto), rounds, labels, label_outputs))
 
 

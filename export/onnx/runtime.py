@@ -12,8 +12,13 @@ from numpy.typing import NDArray
 from matloom.data.limits import summary
 from matloom.support.errors import MatloomError
 
+from .file import opset_of
+from .qonnx import expand_qonnx
+
 #: ONNX Runtime would print each error as well as raise it.
 _ONLY_FATAL = 4
+#: The first operator set in which `DequantizeLinear` takes a scale for each channel.
+_SCALES_BY_CHANNEL = 13
 
 
 class Runtime:
@@ -45,6 +50,7 @@ class Runtime:
         options.intra_op_num_threads = torch.get_num_threads()
         # Its fused kernels for quantized layers saturate on some processors.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        _make_runnable(self._proto)
         outputs = self._proto.graph.output
         own = [output.name for output in outputs]
         outputs.extend(onnx.ValueInfoProto(name=name) for name in set(wanted) - set(own))
@@ -55,3 +61,12 @@ class Runtime:
         return onnxruntime.InferenceSession(
             content, options, providers=["CPUExecutionProvider"], enable_fallback=False
         )
+
+
+def _make_runnable(proto: onnx.ModelProto) -> None:
+    """Replace the operators that ONNX Runtime lacks by equal ones that it has."""
+    expand_qonnx(proto.graph)
+    for node in proto.graph.node:
+        has_axis = node.op_type == "DequantizeLinear" and len(node.attribute) > 0
+        if has_axis and opset_of(proto) < _SCALES_BY_CHANNEL:
+            node.domain = "com.microsoft"

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from .program import OnnxProgram, OnnxStep
 from .steps import Interpreter
 from .values import Bounded, Value
+from .whole_weights import QUANTIZERS
 
 #: What may stand between a stored tensor and the layer that reads it.
-_PREPARATIONS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose")
+_PREPARATIONS = ("Cast", "DequantizeLinear", "Identity", "Mul", "QuantizeLinear", "Transpose")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -22,7 +24,9 @@ def layer_weights(program: OnnxProgram) -> dict[str, NDArray[Any]]:
     readers: dict[str, list[OnnxStep]] = defaultdict(list)
     for step in program.steps:
         is_constant = all(name in constants for name in filter(None, step.inputs))
-        if is_constant and step.op in _PREPARATIONS:
+        if is_constant and step.op in QUANTIZERS:
+            step = replace(step, attributes={**step.attributes, "is_constant": True})
+        if is_constant and step.op in (*_PREPARATIONS, *QUANTIZERS):
             with Bounded():
                 results = Interpreter(program.opset).results(step, constants)
             constants[step.outputs[0]] = results[0]

@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     elementwise,
     fourier,
     layers,
+    qonnx,
     quantized,
     recurrent,
     reductions,

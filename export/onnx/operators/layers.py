@@ -1,12 +1,14 @@
 """Products, norms and attention."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..element_types import Refused
+from .quantized import in_whole_numbers, rescaled
 from .table import translates
 
 #: ONNX's default for every norm.
@@ -14,8 +16,10 @@ _EPSILON = 1e-5
 
 
 @translates("MatMul")
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+def _matmul(a: Tensor, b: Tensor, *, weight_scales: Any = None) -> Tensor:
+    if weight_scales is None:
+        return a @ b
+    return rescaled(a @ in_whole_numbers(b, weight_scales, -1), weight_scales, -1)
 
 
 @translates("Gemm")
@@ -27,8 +31,9 @@ def _gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    weight_scales: Any = None,
 ) -> Tensor:
-    y = (a.t() if transA else a) @ (b.t() if transB else b)
+    y = _matmul(a.t() if transA else a, b.t() if transB else b, weight_scales=weight_scales)
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + (c if beta == 1 else c * beta)
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...capture.rounding import fake_quantize
 from ..element_types import Refused, torch_type
 from ..fusions import ROUNDING
 from ..values import is_known, tensor
+from .rounding import whole
 from .table import translates
 
 
@@ -76,6 +76,17 @@ def _rounding(
         step, offset, *other = (0 if each is None else each.item() for each in grids)
         if other == [step, offset]:
             codes = torch.iinfo(_code_type(tensors[1], there.get("output_dtype", 0)))
-            return fake_quantize(x, step, offset, codes.min, codes.max)
+            return whole(x / step, codes.min - offset, codes.max - offset) * step
     codes = _quantize(x, tensors[0], tensors[1], **there)
     return _dequantize(codes, tensors[2], tensors[3], **back)
+
+
+def in_whole_numbers(weight: Tensor, scales: Any, axis: int) -> Tensor:
+    """Return a layer's weights over the `scales` that `whole_weights` found for its outputs."""
+    return torch.round(weight / _along(tensor(scales), weight, axis))
+
+
+def rescaled(sums: Tensor, scales: Any, axis: int, bias: Tensor | None = None) -> Tensor:
+    """Return that layer's result, given its sums."""
+    y = sums.movedim(axis, -1) * _along(tensor(scales), sums, -1)
+    return (y if bias is None else y + bias).movedim(-1, axis)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..element_types import Refused
+from .quantized import in_whole_numbers, rescaled
 from .shapes import padded
 from .table import translates
 
@@ -89,13 +90,18 @@ def _convolution(
     kernel_shape: Numbers = None,
     pads: Numbers = None,
     strides: Numbers = None,
+    weight_scales: Any = None,
 ) -> Tensor:
     windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     padding = windows.before
     if windows.before != windows.after:
         x, padding = _with_margins(x, windows.before, windows.after, "constant"), [0] * len(padding)
     convolve = windows.function("conv")
-    return convolve(x, weight, bias, windows.strides, padding, windows.dilations, group)
+    geometry = windows.strides, padding, windows.dilations, group
+    if weight_scales is None:
+        return convolve(x, weight, bias, *geometry)
+    sums = convolve(x, in_whole_numbers(weight, weight_scales, 0), None, *geometry)
+    return rescaled(sums, weight_scales, 1, bias)
 
 
 @translates("ConvTranspose")
@@ -111,21 +117,30 @@ def _transposed_convolution(
     output_shape: Numbers = None,
     pads: Numbers = None,
     strides: Numbers = None,
+    weight_scales: Any = None,
 ) -> Tensor:
-    if output_shape:
-        raise Refused("it has an output_shape, in place of pads")
     windows = _windows(x, weight.shape[2:], strides, dilations, pads, "NOTSET")
-    extra = output_padding or [0] * len(windows.kernel)
+    count = len(windows.kernel)
+    if weight_scales is not None:
+        weight = in_whole_numbers(weight, weight_scales, 1)
     convolve = windows.function("conv_transpose")
-    y = convolve(x, weight, bias, windows.strides, 0, extra, group, windows.dilations)
+    extra = output_padding or [0] * count
+    y = convolve(x, weight, None, windows.strides, 0, extra, group, windows.dilations)
     for n, stride in enumerate(windows.strides):
-        before, after = windows.before[n], windows.after[n]
-        if auto_pad.startswith("SAME"):
-            before, after = _halves(y.shape[2 + n] - x.shape[2 + n] * stride, auto_pad)
+        before, after, size = windows.before[n], windows.after[n], y.shape[2 + n]
+        if output_shape:
+            # Places that no input reaches are added at the end, and hold only the bias.
+            wanted = output_shape[n - count]
+            y = padded(y, 2 + n, 0, max(wanted - size, 0), "constant")
+            before, after = _halves(max(size - wanted, 0), auto_pad)
+        elif auto_pad.startswith("SAME"):
+            before, after = _halves(size - x.shape[2 + n] * stride, auto_pad)
         if min(before, after) < 0:
             raise Refused("its kernel is narrower than its stride")
         y = y.narrow(2 + n, before, y.shape[2 + n] - before - after)
-    return y
+    if weight_scales is not None:
+        return rescaled(y, weight_scales, 1, bias)
+    return y if bias is None else (y.movedim(1, -1) + bias).movedim(-1, 1)
 
 
 @translates("MaxPool")

@@ -21,7 +21,7 @@ def from_torch(path, model, x, free=None, dynamo=False):
     return path
 
 
-def from_nodes(path, nodes, shape, name="x", element_type=TensorProto.FLOAT, **weights):
+def from_nodes(path, nodes, shape, name="x", element_type=TensorProto.FLOAT, opset=17, **weights):
     """Save nodes that take one input and give `y`."""
     graph = helper.make_graph(
         nodes,
@@ -30,7 +30,8 @@ def from_nodes(path, nodes, shape, name="x", element_type=TensorProto.FLOAT, **w
         [helper.make_tensor_value_info("y", element_type, None)],
         [numpy_helper.from_array(np.asarray(x), key) for key, x in weights.items()],
     )
-    opsets = [helper.make_opsetid("", 17)]
+    opsets = [helper.make_opsetid("", opset)]
+    opsets += [helper.make_opsetid(domain, 1) for domain in {x.domain for x in nodes} - {""}]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
     return path
 

@@ -14,10 +14,15 @@ from matloom.export.checks.probes import float_agreement
 from matloom.export.onnx.element_types import as_computed
 from matloom.export.onnx.model import read_onnx
 from matloom.export.onnx.operators import OPERATORS
+from matloom.export.onnx.qlinear import QLINEAR
 from matloom.export.onnx.steps import CONTROL
 from matloom.export.onnx.translation import refuse_what_is_missing
 from matloom.reference.original import tensors_in
 from matloom.spec.model.graph import named_outputs
+
+#: This one puts a corner at a fractional size. The specification's text, ONNX Runtime and PyTorch
+#: all use the whole size, and `test_resizing.py` checks that.
+DISPUTED = {"test_resize_downsample_scales_linear_align_corners"}
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +31,9 @@ def cases():
 
     with warnings.catch_warnings(action="ignore"):
         every = collect_testcases()
-    listed = {*OPERATORS, *CONTROL}
+    listed = {*OPERATORS, *CONTROL, *QLINEAR}
     single = [case for case in every if len(case.model.graph.node) == 1]
+    single = [case for case in single if case.name not in DISPUTED]
     return [case for case in single if case.model.graph.node[0].op_type in listed]
 
 

@@ -15,6 +15,7 @@ import matloom
 from matloom import MatloomError
 from matloom.export.checks.probes import float_agreement
 from matloom.export.onnx.operators import OPERATORS
+from matloom.export.onnx.qlinear import QLINEAR
 from matloom.export.onnx.steps import CONTROL
 from matloom.spec.model.evaluate import evaluate
 from tests.export.onnx import onnx_files
@@ -238,4 +239,5 @@ def test_images_hold_the_weights_as_pytorch_does(path, cli):
 def test_the_manual_lists_every_operator():
     table = (ROOT / "docs" / "onnx.md").read_text().partition("## Operators")[2].split("\n\n")[2]
     listed = set(re.findall(r"`(\w+)`", table))
-    assert listed == {name for name in (*OPERATORS, *CONTROL) if name.isidentifier()}
+    names = (name.rpartition(".")[2] for name in (*OPERATORS, *CONTROL, *QLINEAR))
+    assert listed == set(filter(str.isidentifier, names))
