@@ -252,6 +252,8 @@ def _upsample(call: Call, x: Value, _: Any, *rest: Any) -> Value:
     factors = (
         rest[linear:] if call.target._overloadname == "default" else rest[-1] or [None] * count
     )
+    if x.on_host and not linear and not any(factors):
+        return _nearest_on_host(call, x, count)
     target = torch.ops.aten.upsample_linear1d if linear else torch.ops.aten.upsample_nearest1d
 
     def along(x: Value, axis: int, n: int, size: Size) -> Value:
@@ -262,3 +264,13 @@ def _upsample(call: Call, x: Value, _: Any, *rest: Any) -> Value:
         )
 
     return _channels_last(call, x, count, along)
+
+
+def _nearest_on_host(call: Call, x: Value, count: int) -> Value:
+    """Resize a mask, at any sizes. As in torch, the places are computed in float32."""
+    for axis in range(x.rank - count, x.rank):
+        stride = host.apply("divide", "float", x.shape[axis], call.shape[axis])
+        places = host.cast(host.arange(call.shape[axis]), "float")
+        sources = host.apply("floor", "int", host.apply("multiply", "float", places, stride))
+        x = views.take(x, sources, axis)
+    return x

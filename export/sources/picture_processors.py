@@ -35,15 +35,16 @@ def recipe_of(processor: Any) -> PictureRecipe | None:
     try:
         results = [dict(processor(picture, return_tensors="pt")) for picture in pictures]
         wanted = [result.pop("pixel_values")[0].numpy() for result in results]
-        if any(results) or len({x.shape for x in wanted}) > 1:
+        masks = [result.pop("pixel_mask") for result in results if "pixel_mask" in result]
+        if any(results) or not all(mask.all() for mask in masks):
             return None
         settings = processor.to_dict()
         readings = _readings_of_timm if "data_config" in settings else _readings
         for recipe in readings(settings, wanted[0].shape[1:]):
             grey_level = 1 / 255 / max(recipe.deviation)
-            pairs = zip(pictures, wanted, strict=True)
-            if all(np.abs(recipe(x) - y).max() <= grey_level for x, y in pairs):
-                return recipe
+            pairs = zip(map(recipe, pictures), wanted, strict=True)
+            if all(x.shape == y.shape and np.abs(x - y).max() <= grey_level for x, y in pairs):
+                return replace(recipe, has_mask=bool(masks))
     except (MatloomError, LookupError, TypeError, ValueError):  # It is of another kind.
         pass
     return None
@@ -68,6 +69,9 @@ def _readings(settings: dict[str, Any], size: tuple[int, int]) -> Iterator[Pictu
     if stated.get("height"):
         yield replace(plain, resized=(stated["height"], stated["width"]))
     if edge := stated.get("shortest_edge"):
+        if longest := stated.get("longest_edge"):
+            square = edge, edge
+            yield replace(plain, size=square, resized=square, keeps_shape=True, longest_side=longest)
         for share in (1, settings.get("crop_pct") or _USUAL_SHARE):
             yield replace(plain, resized=(int(edge / share),) * 2, keeps_shape=True)
 

@@ -1,5 +1,7 @@
 """Picture files, as a viewer shows them, and as a model takes them. This needs no torch."""
 
+import itertools
+import math
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +13,7 @@ import numpy as np
 from matloom.support.errors import MatloomError
 
 from .arrays import Array
-from .dataset import Dataset
+from .dataset import Data, Dataset
 from .limits import check_file, reading
 from .picture_recipe import MAX_PIXELS, PictureRecipe
 
@@ -49,25 +51,33 @@ def read_pictures(files: Sequence[Path], recipe: PictureRecipe | None) -> Datase
     if len(files) > MAX_PICTURES:
         raise MatloomError(f"{files[0].parent} has over {MAX_PICTURES:,} pictures. Split it.")
     names = [file.name for file in files]
-    inputs = _mapped((recipe(_decoded(file, recipe)) for file in files), recipe)
-    return Dataset("pictures", [inputs], names.__getitem__, names)
+    parts = _parts((recipe(opened(file, recipe)) for file in files), recipe)
+    return Dataset("pictures", parts, names.__getitem__, names)
 
 
-def samples(pictures: Iterable[Any], recipe: PictureRecipe) -> Array:
-    """Return a sample for each of Pillow's pictures."""
-    return _mapped((recipe(_as_shown(picture)) for picture in pictures), recipe)
+def parts_of(pictures: Iterable[Any], recipe: PictureRecipe) -> list[Data]:
+    """Return the parts of a data set of Pillow's pictures."""
+    return _parts((recipe(_as_shown(picture)) for picture in pictures), recipe)
 
 
-def _mapped(samples: Iterable[Array], recipe: PictureRecipe) -> Array:
-    """Stack samples in a temporary file, so that they take no memory until they are read."""
+def _parts(samples: Iterable[Array], recipe: PictureRecipe) -> list[Data]:
+    """Stack each run of samples of one shape. They wait in a temporary file, and take no memory."""
+    shapes = []
     with tempfile.TemporaryFile() as file:
         for sample in samples:
             file.write(sample.tobytes())
+            shapes.append(sample.shape)
         file.flush()
-        return np.asarray(np.memmap(file, np.float32, "r")).reshape(-1, *recipe.shape)
+        values = np.asarray(np.memmap(file, np.float32, "r"))
+    parts = []
+    for shape, run in itertools.groupby(shapes):
+        stack, values = np.split(values, [len(list(run)) * math.prod(shape)])
+        parts.append(recipe.inputs(stack.reshape(-1, *shape)))
+    return parts
 
 
-def _decoded(path: Path, recipe: PictureRecipe) -> Any:
+def opened(path: Path, recipe: PictureRecipe | None = None) -> Any:
+    """Return a file as one of Pillow's pictures. It must not be too large for the recipe."""
     from PIL import Image
 
     check_file(path)
@@ -86,7 +96,8 @@ def _decoded(path: Path, recipe: PictureRecipe) -> Any:
             raise _too_large(path) from error
         # Given a path, Pillow maps a grey TIFF file, and scrambles it if it is stored on its side.
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as stored:
-            _check_size(path, *recipe.resized_size(stored.height, stored.width))
+            if recipe:
+                _check_size(path, *recipe.resized_size(stored.height, stored.width))
             return _as_shown(stored)
 
 
