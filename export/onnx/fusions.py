@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .program import OnnxProgram, OnnxStep
 from .qonnx import DOMAIN
-from .whole_weights import QUANTIZERS, Constants, with_weight_scales
+from .whole_weights import INTEGER_QUANTIZERS, QUANTIZERS, Constants, with_weight_scales
 
 ROUNDING = "QuantizeLinear and DequantizeLinear"
 NAN_GUARD = "IsNaN and Where"
@@ -19,7 +19,8 @@ def fused(program: OnnxProgram) -> OnnxProgram:
         if stored.issuperset(filter(None, step.reads())):
             stored.update(step.outputs)
         step = with_weight_scales(step, makers, program.constants)
-        steps.append(_fused(_with_constants(step, program.constants, stored), makers))
+        step = _with_constants(step, program.constants, stored)
+        steps.append(_with_source(_fused(step, makers), makers))
     return replace(program, steps=tuple(steps)).giving(program.outputs)
 
 
@@ -31,6 +32,19 @@ def _with_constants(step: OnnxStep, constants: Constants, stored: set[str]) -> O
         thresholds = constants[step.inputs[-1]]
         return replace(step, attributes={**step.attributes, "thresholds": thresholds})
     return step
+
+
+def _with_source(step: OnnxStep, makers: Mapping[str, OnnxStep]) -> OnnxStep:
+    """A rounding is most exact straight after a layer or an input, so it takes in a ReLU."""
+    if step.op not in (ROUNDING, *INTEGER_QUANTIZERS) or not step.inputs:
+        return step
+    before, attributes = makers.get(step.inputs[0]), dict(step.attributes)
+    if before is None and step.op != ROUNDING:
+        return replace(step, attributes=attributes | {"reads_input": True})
+    if before is None or before.op != "Relu":
+        return step
+    inputs = (*before.inputs[:1], *step.inputs[1:])
+    return replace(step, inputs=inputs, attributes=attributes | {"rectifies": True})
 
 
 def _fused(step: OnnxStep, makers: Mapping[str, OnnxStep]) -> OnnxStep:

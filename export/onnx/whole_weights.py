@@ -16,7 +16,8 @@ from .qonnx import DOMAIN
 
 Constants = Mapping[str, NDArray[Any]]
 
-QUANTIZERS = tuple(f"{DOMAIN}.{op}" for op in ("Quant", "IntQuant", "BipolarQuant"))
+INTEGER_QUANTIZERS = f"{DOMAIN}.Quant", f"{DOMAIN}.IntQuant"
+QUANTIZERS = *INTEGER_QUANTIZERS, f"{DOMAIN}.BipolarQuant"
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 

@@ -43,7 +43,9 @@ def curves_of(
     for node in (node for node in nodes if node.op == "table"):
         table = node.args["table"]
         if node.name in lookups:
-            found[node.name] = _curve(lookups[node.name], table)
+            # A code stands for all that rounds to it, unless the model itself has done the rounding.
+            least_blur = 0.0 if node.args["x"].name in roundings else 0.5
+            found[node.name] = _curve(lookups[node.name], table, least_blur)
         elif node.name in roundings:
             found[node.name] = curves.of_rounding(table)
         else:  # It stands for no function of the model's: it unpacks 4-bit weights.
@@ -51,9 +53,9 @@ def curves_of(
     return found
 
 
-def _curve(lookup: Tabulated, table: Codes) -> Curve:
+def _curve(lookup: Tabulated, table: Codes, least_blur: float) -> Curve:
     formula, step, result_step, peak, results, _ = lookup
-    blur = max(lookup.blur / step, 0.5)
+    blur = max(lookup.blur / step, least_blur)
 
     def function(codes: Array) -> Array:
         found = formula(codes * step)

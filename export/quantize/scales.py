@@ -37,7 +37,7 @@ class Scales:
         remedies: Remedies,
     ) -> None:
         """`values` are in the order of computation, and `bits` gives a layer's weights' width."""
-        readers = users(values)
+        readers = self._readers = users(values)
         self._statistics, self.remedies = statistics, remedies
         self._scales: dict[Value, Array] = {}
         self._code_ranges = CodeRanges(statistics, readers, self._scales, remedies)
@@ -67,6 +67,8 @@ class Scales:
             return 1.0  # Becoming a code then does the rounding.
         if all(source.op == "round" for source in group.sources):
             return lookups.ROUNDED_SCALE
+        if group.readers and all(map(self._scales_for_rounding, group.readers)):
+            return self._before_rounding(group)
 
         if not self.remedies.bounded.isdisjoint(group.members):
             return self._range(group, HEADROOM) / CODE_MAX or 1.0
@@ -88,6 +90,20 @@ class Scales:
             if _centres(reader) and group.sources == [reader["b"]] and reader["a"] in self._scales:
                 return self._for_mean(reader, uniform)
         return self._channels.for_group(group, uniform)
+
+    def _scales_for_rounding(self, value: Value) -> bool:
+        if value.op != "affine" or value["gain"].size > 1 or value["gain"] == 0:
+            return False
+        return all(reader.op == "round" for reader in self._readers[value])
+
+    def _before_rounding(self, group: Group) -> float:
+        """Return a scale that divides the step of the model's own grid, so that few codes tip."""
+        first, *others = group.readers
+        step = 1 / abs(first["gain"].item())
+        is_input = all(source.op == "quantize" for source in group.sources)
+        if is_input and not others and not first["bias"].any():
+            return float(step)  # The host then rounds to the grid itself.
+        return float(step * power_above(self._uniform(group, HEADROOM) / step))
 
     def _for_mean(self, centring: Value, uniform: float) -> float:
         """Return a scale that holds the mean of equal codes exactly: a norm magnifies any rest."""

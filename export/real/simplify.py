@@ -90,6 +90,8 @@ def _fold(value: Value, uses: Uses) -> Value | None:
             return moved
         case "reshape" | "permute" | "expand":
             return views.repeat_view(value, value["x"])
+        case "affine" if _scales_a_table_for_rounding(value, uses):
+            return None
         case "affine":
             return _into_producer(value["x"], value["gain"], value["bias"], uses)
         case "table":
@@ -103,6 +105,12 @@ def _fold(value: Value, uses: Uses) -> Value | None:
             moved = _into_weights(value) or _beneath_permute(value) or _unequal_gains(value)
             return moved or arithmetic.mul(value["a"], value["b"], value["gain"])
     return None
+
+
+def _scales_a_table_for_rounding(value: Value, uses: Uses) -> bool:
+    """A table must not do the rounding: its entries would be rounded before it interpolates."""
+    is_rounded = any(user.op == "round" for user in uses.get(value, ()))
+    return is_rounded and views.beneath(value["x"]).op == "table"
 
 
 def _into_producer(x: Value, gain: Any, bias: Any, uses: Uses) -> Value | None:

@@ -70,15 +70,24 @@ def _quant(
     narrow: int = 1,
     rounding_mode: str = "ROUND",
     is_constant: bool = False,
+    reads_input: bool = False,
+    rectifies: bool = False,
 ) -> Tensor:
-    scale, zero = _operand(scale), _operand(zero)
-    steps, (low, high) = x / scale + zero, _limits(bits, signed, narrow)
-    if signed and _one(bits, "bit width") == 1:
+    """The last three parameters are what `fusions` found."""
+    scale, zero, mode = _operand(scale), _operand(zero), rounding_mode.upper()
+    low, high = _limits(bits, signed, narrow)
+    is_bipolar = signed and _one(bits, "bit width") == 1
+    if rectifies and not is_bipolar and isinstance(zero, float) and zero == 0:
+        low = 0
+    elif rectifies:
+        x = x.relu()
+    steps = x / scale + zero
+    if is_bipolar:
         codes = _signs(steps, is_constant)
-    elif is_constant and rounding_mode.upper() in _EXACT:
-        codes = _EXACT[rounding_mode.upper()](steps.clamp(low, high))
-    elif rounding_mode.upper() in ("ROUND", "HALF_EVEN") and _has_ties(scale, high - low):
-        codes = nearest_even(steps, low, high)
+    elif is_constant and mode in _EXACT:
+        codes = _EXACT[mode](steps.clamp(low, high))
+    elif mode in ("ROUND", "HALF_EVEN") and _has_ties(scale, high - low) and not reads_input:
+        codes = nearest_even(steps, low, high)  # The host rounds an input so by itself.
     else:
         codes = whole(steps, low, high, rounding_mode)
     return (codes - zero) * scale

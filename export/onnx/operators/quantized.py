@@ -69,6 +69,7 @@ def _rounding(
     *,
     there: dict[str, Any],
     back: dict[str, Any],
+    rectifies: bool = False,
 ) -> Tensor:
     grids = scale, zero, scale_back, zero_back
     tensors: list[Any] = [None if each is None else tensor(each) for each in grids]
@@ -76,8 +77,9 @@ def _rounding(
         step, offset, *other = (0 if each is None else each.item() for each in grids)
         if other == [step, offset]:
             codes = torch.iinfo(_code_type(tensors[1], there.get("output_dtype", 0)))
-            return whole(x / step, codes.min - offset, codes.max - offset) * step
-    codes = _quantize(x, tensors[0], tensors[1], **there)
+            low = 0 if rectifies else codes.min - offset
+            return whole(x / step, low, codes.max - offset) * step
+    codes = _quantize(x.relu() if rectifies else x, tensors[0], tensors[1], **there)
     return _dequantize(codes, tensors[2], tensors[3], **back)
 
 

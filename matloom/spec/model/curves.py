@@ -36,7 +36,7 @@ def follows_rounding(table: Codes) -> bool:
 def of_rounding(table: Codes) -> Curve:
     """Return the curve of such a table: it rounds, which on the core becoming a code does."""
     integers = np.arange(-SEGMENTS // 2 - 1, SEGMENTS // 2 + 2)
-    knots = (integers[:, None] + np.array([-0.499, 0.499])).ravel()
+    knots = (integers[:, None] + np.array([-0.5, 0.5 - 2.0**-13])).ravel()
     values = fixed.lookup(integers, table).repeat(2)
     return Curve(knots.astype(np.float32), values.astype(np.float32))
 

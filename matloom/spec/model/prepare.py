@@ -25,7 +25,7 @@ DTYPES = {"float": np.float32, "int": np.int64, "bool": np.bool_}
 MASK_GAP = 500.0
 
 
-def _bounded(shape: Sequence[int]) -> None:
+def bounded(shape: Sequence[int]) -> None:
     if math.prod(int(size) for size in shape) > MAX_ELEMENTS:
         raise CapacityError(
             f"This input needs an array of shape {tuple(shape)} on the host, and the limit is "
@@ -95,13 +95,13 @@ def constant(array: Array) -> Array:
 
 
 def arange(count: int) -> Array:
-    _bounded([count])
+    bounded([count])
     return np.arange(count, dtype=np.int64)
 
 
 def map_(function: str, operands: Sequence[ArrayLike], kind: str) -> Array:
     """Apply one of `FUNCTIONS` to operands that broadcast."""
-    _bounded(np.broadcast_shapes(*map(np.shape, operands)))
+    bounded(np.broadcast_shapes(*map(np.shape, operands)))
     with np.errstate(all="ignore"):  # masks hold infinities on purpose
         return np.asarray(_entry(FUNCTIONS, function)(*operands)).astype(_entry(DTYPES, kind))
 
@@ -118,24 +118,24 @@ def cumsum(x: Array, axis: int) -> Array:
 
 def expand(x: Array, shape: Sequence[int]) -> Array:
     result = operators.expand(np.asarray(x), shape)
-    _bounded(result.shape)
+    bounded(result.shape)
     return result
 
 
 def concat(parts: Sequence[Array], axis: int) -> Array:
-    _bounded([sum(part.size for part in parts)])
+    bounded([sum(part.size for part in parts)])
     return np.concatenate(parts, axis=axis)
 
 
 def take(x: Array, indices: Array, axis: int) -> Array:
     operators.check_indices(indices, x.shape[axis])
-    _bounded([np.size(indices), x.size // max(x.shape[axis], 1)])
+    bounded([np.size(indices), x.size // max(x.shape[axis], 1)])
     return np.asarray(np.take(x, indices, axis=axis))
 
 
 def index(x: Array, indices: Sequence[Array]) -> Array:
     """x[tuple(indices)], for integer arrays that index the leading axes."""
-    _bounded(np.broadcast_shapes(*map(np.shape, indices)) + x.shape[len(indices) :])
+    bounded(np.broadcast_shapes(*map(np.shape, indices)) + x.shape[len(indices) :])
     return np.asarray(x[tuple(np.asarray(each, np.int64) for each in indices)])
 
 

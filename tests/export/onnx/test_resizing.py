@@ -22,7 +22,7 @@ def assert_translated(path):
 
 @pytest.mark.parametrize("mode", ["linear", "nearest"])
 @pytest.mark.parametrize("corners", ["align_corners", "half_pixel_symmetric"])
-@pytest.mark.parametrize("scales", [(1.3, 2.5), (0.65, 0.6), (0.15, 2)])
+@pytest.mark.parametrize("scales", [(1.3, 2.5), (0.65, 0.62), (0.15, 2)])
 def test_resize_at_a_scale_that_gives_a_fractional_size(tmp_path, mode, corners, scales):
     resize = node(
         "Resize", ["x", "", "s"], ["y"], mode=mode, coordinate_transformation_mode=corners
