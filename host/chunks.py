@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from matloom.spec.model.graph import Graph, refs
+from matloom.spec.model.selection import Selection
 from matloom.spec.model.signature import Arrays
 
 #: About how many activations, over all layers, one chunk gives rise to.
@@ -67,6 +68,19 @@ class Chunks:
         if axis is None:
             return array
         return array[(slice(None),) * axis + (slice(start, start + self._step),)]
+
+
+class SelectedChunks(Chunks):
+    """The same for a bundle with a selection. The output axes are those of its results."""
+
+    def __init__(self, graph: Graph, selection: Selection, arrays: Arrays, as_steps: bool) -> None:
+        is_ragged = selection.samples == 1 and not selection.by_sample
+        super().__init__(graph, arrays, as_steps=as_steps or is_ragged)
+        read = {name for name in arrays if selection.reads(name)}
+        is_cut = selection.by_sample and all(self.input_axes.get(name) == 0 for name in read)
+        if not (self.are_steps or (is_cut and set(self.output_axes) == {0})):
+            self.input_axes, self.samples, self._step = {}, 1, 1
+        self.output_axes = [0 if self.input_axes else None for _ in refs(selection.outputs)]
 
 
 def takes_steps(graph: Graph, arrays: Arrays) -> bool:

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -120,8 +121,13 @@ class Net:
         given = flatten({**dict(enumerate(args)), **kwargs})
         as_tensors = any(map(is_tensor, given.values()))
         if self._state is None:
+            if selection := self.bundle.selection:
+                selection.check_shapes(inputs)
             outputs, suspects = self._run(inputs)
             wrong = suspects.wrong(self._referee, inputs, outputs)
+            if selection:
+                outputs = selection(inputs, outputs)
+                self.stats = replace(self.stats, host_ops=self.stats.host_ops + selection.operators)
             return self._answer(outputs, wrong, as_tensors, report)
 
         runs = None
@@ -202,7 +208,7 @@ class Net:
 
     def _structured(self, outputs: Sequence[Any]) -> Any:
         in_order = iter(outputs)
-        return substitute(self.bundle.graph.outputs, lambda _: next(in_order))
+        return substitute(self.bundle.outputs, lambda _: next(in_order))
 
     def _check_fit(self) -> None:
         """Refuse, before a long upload, a model whose smallest input the core cannot take."""

@@ -70,6 +70,8 @@ class Calibration:
 
 
 def read_calibration(data: Any, signature: inspect.Signature) -> Calibration:
+    if isinstance(data, Calibration):
+        return data
     loader = isinstance(data, torch.utils.data.DataLoader)
     if isinstance(data, torch.Tensor | np.ndarray | tuple | Mapping):
         data = [data]

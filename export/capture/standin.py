@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from matloom.reference.candidates import unwrapped
 from matloom.reference.state import Snapshot
 from matloom.support.errors import MatloomError
 
@@ -24,18 +25,8 @@ from .rotary import make_rotary_traceable
 ModuleCall = tuple[str, str, int]
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            module = module.module
-        elif "_orig_mod" in module._modules:  # torch.compile
-            module = module._orig_mod
-        else:
-            return module
-
-
 def _plain(module: nn.Module) -> nn.Module:
-    module = dequantized(_unwrapped(module))
+    module = dequantized(unwrapped(module))
     if isinstance(module, torch.jit.ScriptModule):
         raise MatloomError(
             "TorchScript cannot be exported. Give the nn.Module that it was made from, or a "
@@ -85,7 +76,7 @@ def private_copy(model: Any) -> nn.Module:
     if isinstance(model, Foreign):
         return model.translated()
     check_is_model(model)
-    model = _unwrapped(model)
+    model = unwrapped(model)
     # Tensors that a past call left on a module may be inside an autograd graph.
     memo = {
         id(value): value.detach().clone()

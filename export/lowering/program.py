@@ -17,6 +17,12 @@ from .table import LOWERINGS
 from .walk import Lowered, Refusal, Walk, functional_form, lowering_of
 
 
+class Unlowered(MatloomError):
+    """The core cannot do some operators of a trace."""
+
+    capture: Capture
+
+
 def lower(capture: Capture, host_fallback: bool) -> Lowered:
     program = capture.program
     if not all(map(_mutation_is_local, _nodes(program))):
@@ -42,7 +48,9 @@ def lower(capture: Capture, host_fallback: bool) -> Lowered:
         return helped
     listing = _listing(helped.refusals if host_fallback else refusals)
     remedy = _remedy(refusals, helped.refusals, host_fallback)
-    raise MatloomError("\n".join(["The core cannot do these operators:", *listing, remedy]))
+    refusal = Unlowered("\n".join(["The core cannot do these operators:", *listing, remedy]))
+    refusal.capture = capture
+    raise refusal
 
 
 def _decompositions(refusals: list[Refusal]) -> dict[Any, Any] | None:

@@ -31,6 +31,11 @@ class Runtime:
         self._wanted: set[str] = set()
         self._session: Any = None
 
+    @property
+    def properties(self) -> dict[str, str]:
+        """What the file's exporter noted in it."""
+        return {each.key: each.value for each in self._proto.metadata_props}
+
     def run(self, wanted: Sequence[str], feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         quietly = onnxruntime.RunOptions()
         quietly.log_severity_level = _ONLY_FATAL

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from matloom.spec.model.graph import Node, Ref
 from matloom.spec.model.selection import ITEM, MEASURES, SELECTS, Selection, candidate
+from matloom.support.errors import MatloomError
 
 from ..selection.cut import Cut, Step, check_results, cut, last_steps, with_samples_tried
+from .calibration import batches_for, check_shapes
 from .element_types import as_computed
 from .interface import OnnxInterface
+from .model import OnnxModel
 from .program import OnnxProgram, OnnxStep
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -23,18 +28,48 @@ _LEAVE_THE_REALS = ("Cast", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", 
 _CLOSE = 4e-3
 
 
-def split_program(
+def split_file(model: Any, calibration: Any, outputs: Any) -> tuple[Any, Selection | None, Any]:
+    """Return a model's head, its selection and its calibration. With no selection, it is whole."""
+    program, interface = model.contents.program.giving(model._chosen(outputs)), model.contents.interface
+    last = last_steps(list(_steps(program)))
+    if not any(step.op in (*SELECTS, *_LEAVE_THE_REALS) for step in last):
+        return model, None, calibration
+    batches = batches_for(interface, calibration)
+    batch = batches[0]
+    if size := interface.fixed_batch:
+        batch = {name: x[torch.arange(size) % len(x)] for name, x in batch.items()}
+    check_shapes(interface, [batch])
+    feed = model._feed(list(batch.values()))
+    found = _split(program, interface, partial(model.contents.runtime.run, feed=feed), feed)
+    if found is None:
+        return model, None, batches
+    candidates, selection = found
+    return head_of(model, candidates), selection, batches
+
+
+def head_of(model: Any, candidates: Sequence[str]) -> OnnxModel:
+    """Return the model that gives some of a file's inner values, by their names."""
+    contents = model.contents
+    if not {name for step in contents.program.steps for name in step.outputs} >= set(candidates):
+        raise MatloomError(
+            "The ONNX model lacks the values among which the bundle selects. Pass the model that "
+            "the bundle was exported from."
+        )
+    program, interface = contents.program.giving(candidates), contents.interface
+    interface = replace(interface, is_named=True)
+    return OnnxModel(replace(contents, program=program, interface=interface, label_outputs=[]))
+
+
+def _split(
     program: OnnxProgram,
     interface: OnnxInterface,
     run: Callable[[Sequence[str]], list[NDArray[Any]]],
     feed: Arrays,
-) -> tuple[OnnxProgram, Selection] | None:
-    """Return the head and the selection, if there is one. `run` gives any values for `feed`."""
+) -> tuple[list[str], Selection] | None:
+    """Return the candidates and the selection. `run` gives any of the values for `feed`."""
     originals = _steps(program)
     steps = list(originals)
     last = last_steps(steps)
-    if not any(step.op in (*SELECTS, *_LEAVE_THE_REALS) for step in last):
-        return None
     values = {**program.constants, **{name: as_computed(x) for name, x in feed.items()}}
 
     def fetch(some: Sequence[Step]) -> None:
@@ -55,7 +90,7 @@ def split_program(
     wanted = [values[name] for name in program.outputs]
     check_results(selection(inputs, candidates), wanted, _CLOSE)
     selection = replace(selection, samples=interface.fixed_batch)
-    return program.giving(found.candidates), with_samples_tried(selection, inputs, candidates)
+    return found.candidates, with_samples_tried(selection, inputs, candidates)
 
 
 def _steps(program: OnnxProgram) -> dict[Step, OnnxStep]:

@@ -52,7 +52,8 @@ def compare(
     runs in eval mode and is left as it was. `tolerance` is the lowest acceptable signal-to-error
     ratio in decibels. `progress` is called with a batch's samples done so far, and their total.
     A net that keeps state is reset first, and the batches are then its steps. `model` may be the
-    path of an ONNX file, which ONNX Runtime runs.
+    path of an ONNX file, which ONNX Runtime runs. Of a model that ends in a selection, such as a
+    top-k, the candidates are compared.
     """
     import torch
 
@@ -67,9 +68,9 @@ def compare(
             f"compare takes what `device.load(bundle)` returns, not a {type(net).__name__}."
         )
     check_tolerance_value(tolerance)
-    graph = net.bundle.graph
+    graph, selection = net.bundle.graph, net.bundle.selection
     tally = _Tally(graph)
-    with reference_to(model, graph) as reference:
+    with reference_to(model, graph, selection.sources if selection else ()) as reference:
         if graph.keeps_state:
             net.reset()
         for args in _steps(_batches(inputs, graph), graph):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from matloom.reference import memory
 from matloom.reference.calls import CallForm, leading_tensors
+from matloom.reference.candidates import until_selection
 from matloom.reference.original import (
     Original,
     Tensors,
@@ -28,6 +29,7 @@ from matloom.reference.original import (
 )
 from matloom.spec.model.graph import Graph, Layer
 from matloom.spec.model.nesting import flatten, is_tensor, nest
+from matloom.spec.model.selection import Source
 from matloom.spec.model.signature import Arrays, by_name, is_by_name
 from matloom.support.errors import MatloomError
 
@@ -147,8 +149,11 @@ class Reference:
 
 
 @contextmanager
-def reference_to(model: Any, graph: Graph) -> Iterator[Reference]:
-    """Borrow a module or an `ExportedProgram`. It is left as it began."""
+def reference_to(model: Any, graph: Graph, sources: Sequence[Source] = ()) -> Iterator[Reference]:
+    """Borrow a module or an `ExportedProgram`. It is left as it began.
+
+    With the `sources` of a selection's candidates, it runs only as far as those.
+    """
     positional = None
     if isinstance(model, torch.export.ExportedProgram):
         positional = model.call_spec.in_spec.child(0).num_children
@@ -158,6 +163,8 @@ def reference_to(model: Any, graph: Graph) -> Iterator[Reference]:
             f"compare takes an nn.Module or an ExportedProgram, not {type(model).__name__}. "
             "Pass the model that the bundle was exported from."
         )
+    if sources:
+        model = until_selection(model, sources, list(graph.outputs))
     with torch.random.fork_rng(devices=[]), borrowed(model) as original:
         yield Reference(original, graph, positional)
 

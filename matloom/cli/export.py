@@ -12,7 +12,7 @@ from .output import note, show
 #: The arguments that `export_model` takes as they are.
 _OPTIONS = (
     "host_fallback", "outputs", "weight_bits", "tolerance", "weights", "untrained", "trust",
-    "sum_bits", "batch_size", "labels", "picture_size", "mean", "std",
+    "sum_bits", "batch_size", "labels", "picture_size", "mean", "std", "task",
 )  # fmt: skip
 
 

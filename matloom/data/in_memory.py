@@ -46,7 +46,8 @@ def dataset_of(given: Iterable[Any], description: Description) -> Dataset:
     if _is_path(samples[0]):
         return read_calibration_file(samples, description)
     if recipe:
-        return Dataset("pictures", pictures.parts_of(map(_picture, samples), recipe), _place)
+        parts = pictures.parts_of(map(_picture, samples), recipe.for_calibration())
+        return pictures.with_other_sizes(Dataset("pictures", parts, _place), recipe)
     assert description.sound is not None
     rate = description.sound["sampling_rate"]
     recordings = {_place(n): _recording(x, rate, _place(n)) for n, x in enumerate(samples)}

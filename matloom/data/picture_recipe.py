@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ MAX_PIXELS = 80_000_000
 MAX_SIDE = 4096
 #: Pillow's number for its bilinear filter, and how many filters it has.
 BILINEAR, _FILTERS = 2, 6
+#: The shortest side at which DETR is trained. Its own 800 takes three times the work.
+_CALIBRATION_SIDE = 480
 
 CHANNELS_FIRST, CHANNELS_LAST, FLAT = LAYOUTS = ("channels first", "channels last", "flat")
 
@@ -108,6 +110,13 @@ class PictureRecipe:
             return (channels * height * width,)
         is_first = self.layout == CHANNELS_FIRST
         return (channels, height, width) if is_first else (height, width, channels)
+
+    def for_calibration(self) -> "PictureRecipe":
+        """A model that takes any size is calibrated on smaller pictures, which is much quicker."""
+        if not self.longest_side or self.size[0] <= _CALIBRATION_SIDE:
+            return self
+        square, longest = (_CALIBRATION_SIDE,) * 2, self.longest_side * _CALIBRATION_SIDE
+        return replace(self, size=square, resized=square, longest_side=longest // self.size[0])
 
     def inputs(self, samples: NDArray[np.float32]) -> Any:
         """Return the model's inputs for a stack of samples."""

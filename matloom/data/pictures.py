@@ -5,6 +5,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,20 @@ def read_pictures(files: Sequence[Path], recipe: PictureRecipe | None) -> Datase
 def parts_of(pictures: Iterable[Any], recipe: PictureRecipe) -> list[Data]:
     """Return the parts of a data set of Pillow's pictures."""
     return _parts((recipe(_as_shown(picture)) for picture in pictures), recipe)
+
+
+def with_other_sizes(calibration: Dataset, recipe: PictureRecipe | None) -> Dataset:
+    """Add the middle of the first picture, if the model takes any size.
+
+    Export leaves a picture's height and width free only if they vary in the calibration.
+    """
+    if calibration.kind != "pictures" or not (recipe and recipe.longest_side):
+        return calibration
+    first: Any = calibration.parts[0]
+    samples = first["pixel_values"] if recipe.has_mask else first
+    height, width = samples.shape[2:]
+    middle = samples[:1, :, height // 4 : -(height // 4), width // 5 : -(width // 5)]
+    return replace(calibration, parts=[recipe.inputs(middle), *calibration.parts])
 
 
 def _parts(samples: Iterable[Array], recipe: PictureRecipe) -> list[Data]:

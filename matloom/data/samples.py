@@ -46,7 +46,9 @@ def read_calibration_file(
     source: Source, description: Description, unpickle: Unpickle | None = None
 ) -> Dataset:
     """Read samples for a model that is being exported, whose columns have no names yet."""
-    return _read(source, description, None, unpickle)
+    recipe = description.pictures and description.pictures.for_calibration()
+    dataset = _read(source, replace(description, pictures=recipe), None, unpickle)
+    return pictures.with_other_sizes(dataset, recipe)
 
 
 def _read(

@@ -94,7 +94,8 @@ def _sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
 def _score_kind(graph: Graph, output: str) -> str | None:
     """A layer gives a logit. A softmax, or a curve from 0 to 1, gives a probability."""
     nodes = {node.name: node for node in expanded(graph).nodes}
-    last = nodes.get(dict(named_outputs(graph.outputs))[output].name)
+    result = dict(named_outputs(graph.outputs)).get(output)  # A selection's result is not there.
+    last = nodes.get(result.name) if result else None
     if last is None or last.op != "dequantize":
         return None
     source = nodes[last.args["x"].name]

@@ -17,5 +17,9 @@ def compare(model: Any, net: Any, inputs: Any, **options: Any) -> comparing.Comp
         model = open_model(model, untrained=True).model
     if not (isinstance(model, Foreign) and hasattr(net, "bundle")):
         return comparing.compare(model, net, inputs, **options)
+    if net.bundle.selection:
+        from matloom.export.onnx.selection import head_of
+
+        model = head_of(model, list(net.bundle.graph.outputs))
     comparison = comparing.compare(model.as_exported(net.bundle), net, inputs, **options)
     return replace(comparison, reference=model.framework)

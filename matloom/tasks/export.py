@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from matloom.data import detections
 from matloom.data.description import Description
 from matloom.data.limits import PathLike
-from matloom.export import exporter
 from matloom.export.habits import habits_of
+from matloom.export.selection import exporting
+from matloom.export.sources import detectors
 from matloom.export.sources.calibration import prepare
 from matloom.export.sources.models import open_model
 from matloom.export.sources.stated import (
@@ -55,6 +57,7 @@ def export_model(
     picture_size: int | Sequence[int] | None = None,
     mean: Channels | None = None,
     std: Channels | None = None,
+    task: str | None = None,
 ) -> Bundle:
     """Turn a trained model into a bundle that any core can run. The model is left as it was.
 
@@ -92,17 +95,24 @@ def export_model(
         picture_size: The side, or the height and width, of the pictures that the model takes.
         mean: What is taken from pixels of 0 to 1: one number, or three for red, green and blue.
         std: What then divides them.
+        task: "object-detection" for a model with a YOLO head, or "image-segmentation" for one that
+            scores each pixel. Pictures are then padded to size, and `run` gives boxes or masks.
     """
     loaded = open_model(model, weights, trust=trust, untrained=untrained)
     description = loaded.description
+    if own := detectors.of_ultralytics(loaded.model, picture_size):
+        description = own
     if labels is not None:
         description = replace(description, labels=stated_labels(labels))
-    if recipe := stated_recipe(loaded.model, picture_size, mean, std):
+    keeps_own_recipe = own and own.pictures and mean is None and std is None
+    if not keeps_own_recipe and (recipe := stated_recipe(loaded.model, picture_size, mean, std)):
+        task = task or (own.task if own else None)
         description = replace(description, pictures=recipe)
+    description = detectors.with_stated_task(description, task)
     _warn_if_it_cannot_generate(description)
     data = prepare(calibration, loaded.model, description, batch_size, trust)
     try:
-        bundle = exporter.export_model(
+        bundle = exporting.export_model(
             loaded.model,
             data.batches,
             wide_weights=wide_weights,
@@ -121,7 +131,9 @@ def export_model(
         if data.dataset and data.dataset.kind == "table" and "cannot run" in str(error):
             raise MatloomError(f"{error} {_TABLE_ADVICE}") from error
         raise
-    if labels is not None:
+    if detections.finds(description):
+        detectors.check_outputs(description, bundle)
+    elif labels is not None:
         check_labels(description.labels, bundle.graph)
     if data.dataset:
         description = replace(description, columns=data.dataset.columns)

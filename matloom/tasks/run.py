@@ -15,7 +15,7 @@ from matloom.data.description import Description
 from matloom.data.limits import PathLike
 from matloom.data.samples import Source
 from matloom.host import spreadsheet
-from matloom.host.chunks import Chunks
+from matloom.host.chunks import Chunks, SelectedChunks
 from matloom.host.driver import Net
 from matloom.host.ranges.measuring import Wrong
 from matloom.host.results import Results, gathering
@@ -93,7 +93,7 @@ class FileRun:
         self._suffix = self._output.suffix.lower() if self._output else None
         if self._output:
             check_output(self._output, *files)
-        names = [name for name, _ in named_outputs(bundle.graph.outputs)]
+        names = [name for name, _ in named_outputs(bundle.outputs)]
         self._wanted = self._choose_outputs(names, select)
         #: The outputs that are left out though the user did not choose.
         self.left_out = [] if select else names[len(self._wanted) :]
@@ -105,7 +105,12 @@ class FileRun:
         masking = bundle.graph.masking
         least = _SORTED_TEXTS if masking and masking.is_pooled else 1
         are_uneven = len(inputs.parts) > 1
-        self._parts = [Chunks(bundle.graph, arrays, least, are_uneven) for arrays in inputs.parts]
+        self._parts = [
+            SelectedChunks(bundle.graph, bundle.selection, arrays, are_uneven)
+            if bundle.selection
+            else Chunks(bundle.graph, arrays, least, are_uneven)
+            for arrays in inputs.parts
+        ]
         self.samples = sum(chunks.samples for chunks in self._parts)
         if self._suffix == ".csv":
             spreadsheet.check_size(self.samples)

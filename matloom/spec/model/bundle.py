@@ -20,6 +20,7 @@ from matloom.support.text_table import TextTable, size_text
 
 from .graph import Curve, Graph, Input, Layer, Masking, Node, Ref, Remainder
 from .packed import PackedWeights
+from .selection import Selection, Source, check_selection
 from .upgrade import upgraded, without_old_records
 from .validate import GraphError, check_measuring, validate
 
@@ -44,6 +45,7 @@ _START = f'{{"__metadata__":{{"format":"{FORMAT}","version":"'.encode()
 
 _RECORDS = {"graph": Graph, "node": Node, "input": Input, "layer": Layer, "ref": Ref}
 _RECORDS |= {"curve": Curve, "remainder": Remainder, "masking": Masking, "packed": PackedWeights}
+_RECORDS |= {"selection": Selection, "source": Source}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 Tensors = dict[str, NDArray[Any]]
@@ -56,6 +58,13 @@ class Bundle:
     graph: Graph
     #: Text that travels with the model, such as its tokenizer. `data.description` reads it.
     metadata: Mapping[str, str] = field(default_factory=dict)
+    #: What the host does with the graph's outputs, if the model ends in a top-k or the like.
+    selection: Selection | None = None
+
+    @property
+    def outputs(self) -> Any:
+        """The form of what a call returns: nested `Ref`s, by which `named_outputs` names it."""
+        return (self.selection or self.graph).outputs
 
     @property
     def repairs(self) -> str:
@@ -64,7 +73,8 @@ class Bundle:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors: Tensors = {}
-        content = _encode({"graph": self.graph, "metadata": self.metadata}, tensors)
+        parts = {"graph": self.graph, "metadata": self.metadata, "selection": self.selection}
+        content = _encode({key: x for key, x in parts.items() if x is not None}, tensors)
         text = json.dumps(content, separators=(",", ":"), allow_nan=False)
         about = {"format": FORMAT, "version": str(VERSION), "sha256": _checksum(text, tensors)}
         # The library would order the metadata at random. In this order, equal bundles are equal
@@ -118,6 +128,8 @@ def load(path: str | os.PathLike[str]) -> Bundle:
         if is_old:
             bundle = replace(bundle, graph=upgraded(bundle.graph))
         check_measuring(bundle.graph)
+        if bundle.selection is not None:
+            check_selection(bundle.selection, bundle.graph)
     except GraphError as error:
         raise MatloomError(f"{path} is malformed: {error}. Export it again.") from error
     return bundle
