@@ -30,7 +30,10 @@ _CLOSE = 4e-3
 
 def split_file(model: Any, calibration: Any, outputs: Any) -> tuple[Any, Selection | None, Any]:
     """Return a model's head, its selection and its calibration. With no selection, it is whole."""
-    program, interface = model.contents.program.giving(model._chosen(outputs)), model.contents.interface
+    program, interface = (
+        model.contents.program.giving(model._chosen(outputs)),
+        model.contents.interface,
+    )
     last = last_steps(list(_steps(program)))
     if not any(step.op in (*SELECTS, *_LEAVE_THE_REALS) for step in last):
         return model, None, calibration

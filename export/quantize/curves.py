@@ -43,7 +43,7 @@ def curves_of(
     for node in (node for node in nodes if node.op == "table"):
         table = node.args["table"]
         if node.name in lookups:
-            # A code stands for all that rounds to it, unless the model itself has done the rounding.
+            # A code stands for all that rounds to it, unless the model has done the rounding.
             least_blur = 0.0 if node.args["x"].name in roundings else 0.5
             found[node.name] = _curve(lookups[node.name], table, least_blur)
         elif node.name in roundings:

@@ -45,9 +45,7 @@ def last_steps(steps: Sequence[Step]) -> list[Step]:
     return found[::-1]
 
 
-def cut(
-    steps: Sequence[Step], outputs: Sequence[str], real_sizes: Mapping[str, int]
-) -> Cut | None:
+def cut(steps: Sequence[Step], outputs: Sequence[str], real_sizes: Mapping[str, int]) -> Cut | None:
     """Return the cut before a model's last selection, if it has one.
 
     `real_sizes` has the number of elements of each value in floating point that the `last_steps`

@@ -158,7 +158,10 @@ def _selection(run: _Run, found: Cut, capture: Capture) -> Selection:
 
     def add(op: str, inputs: Any, options: Any, result: Any, module: str, counted: bool) -> Ref:
         kind = _stored(result).dtype.name if isinstance(result, torch.Tensor) else None
-        args = {"inputs": transform(list(inputs), argument), "options": transform(options, argument)}
+        args = {
+            "inputs": transform(list(inputs), argument),
+            "options": transform(options, argument),
+        }
         nodes.append(Node(f"%{len(nodes)}", op, args | {"type": kind}, module, counted))
         return Ref(nodes[-1].name)
 

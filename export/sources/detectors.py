@@ -30,7 +30,7 @@ _MOST_CHARACTERS = 1 << 20
 
 
 def of_ultralytics(model: Any, size: int | Sequence[int] | None) -> Description | None:
-    """Return what a model of Ultralytics, or its ONNX file, says of itself. `size` is the user's."""
+    """Return what Ultralytics' model, or its ONNX file, says of itself, at any `size` given."""
     try:
         settings = _of_file(model) if isinstance(model, Foreign) else _of_module(model)
         if not settings:

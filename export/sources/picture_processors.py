@@ -71,7 +71,9 @@ def _readings(settings: dict[str, Any], size: tuple[int, int]) -> Iterator[Pictu
     if edge := stated.get("shortest_edge"):
         if longest := stated.get("longest_edge"):
             square = edge, edge
-            yield replace(plain, size=square, resized=square, keeps_shape=True, longest_side=longest)
+            yield replace(
+                plain, size=square, resized=square, keeps_shape=True, longest_side=longest
+            )
         for share in (1, settings.get("crop_pct") or _USUAL_SHARE):
             yield replace(plain, resized=(int(edge / share),) * 2, keeps_shape=True)
 

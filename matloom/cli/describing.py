@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what training took from pixels of 0 to 1",
     )
     add("--std", type=float, nargs="+", metavar="S", help="what it then divided them by")
+    add(
+        "--task",
+        choices=("object-detection", "image-segmentation"),
+        help="the model has a YOLO head, or scores each pixel: pad pictures, and let `run` give "
+        "boxes or masks",
+    )
 
 
 def _size(text: str) -> tuple[int, int]:

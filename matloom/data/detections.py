@@ -42,7 +42,9 @@ def finds(description: Description) -> bool:
 
 def host_operators(description: Description, is_selected: bool) -> list[str]:
     """Return what `find` computes, for `stats.host_ops`."""
-    return [] if is_selected else ["NonMaxSuppression" if description.task == DETECTION else "ArgMax"]
+    return (
+        [] if is_selected else ["NonMaxSuppression" if description.task == DETECTION else "ArgMax"]
+    )
 
 
 def find(

@@ -45,7 +45,9 @@ class Placement(NamedTuple):
     def points(self, points: NDArray[Any]) -> NDArray[np.float64]:
         """Map points of the sample, each an x and a y along the last axis, back to the picture."""
         factors = np.divide(self.picture, self.resized)[::-1]
-        return np.asarray(np.clip((points - (self.left, self.top)) * factors, 0, self.picture[::-1]))
+        return np.asarray(
+            np.clip((points - (self.left, self.top)) * factors, 0, self.picture[::-1])
+        )
 
     def plane(self, values: NDArray[Any], is_smooth: bool) -> NDArray[np.float32]:
         """Map a plane that covers the sample, at any resolution, back to the picture's pixels."""

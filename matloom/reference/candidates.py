@@ -2,11 +2,13 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -61,7 +63,7 @@ def until_selection(model: nn.Module, sources: Sequence[Source], names: Sequence
                     raise _Complete
 
         try:
-            with Watcher([args, kwargs], keep):
+            with _leaving_a_trace_in_order(), Watcher([args, kwargs], keep):
                 kind.__call__(self, *args, **kwargs)
         except _Complete:
             return {name: found[source] for name, source in zip(names, sources, strict=True)}
@@ -73,6 +75,19 @@ def until_selection(model: nn.Module, sources: Sequence[Source], names: Sequence
     head = copy.copy(model)
     head.__class__ = type(kind.__name__, (type(head),), {"__call__": call})
     return head
+
+
+@contextmanager
+def _leaving_a_trace_in_order() -> Iterator[None]:
+    """torch's tracer notes each module that it enters, and misses one that an exception leaves."""
+    mode = get_proxy_mode()
+    entered = mode.tracer.module_stack if mode else {}
+    depth = len(entered)
+    try:
+        yield
+    finally:
+        while len(entered) > depth:
+            entered.popitem()
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
 """Print, as a line of JSON for each photograph, what DETR detects in PyTorch and on the emulator.
 
-Usage: python -m tests.detectors.detr BUNDLE PHOTOGRAPH...   The bundle is exported if it is missing.
+Usage: python -m tests.detectors.detr BUNDLE PHOTOGRAPH...
+The bundle is exported if it is missing.
 """
 
 import json
@@ -14,7 +15,7 @@ NAME = "facebook/detr-resnet-50"
 
 
 def main(path, *photographs):
-    # timm imports torchvision, which registers these two, though it cannot load them on a CPU build.
+    # timm imports torchvision, which registers these two, and lacks them beside a CPU build.
     for name in ("nms", "qnms"):
         torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
     import transformers

@@ -50,7 +50,8 @@ class _Samples:
         places = self._places
         carries = places.carries(node)
         for carry in carries:
-            if carry.to is None and (node.name in self._differing or node.op != "host.slice"):
+            takes_one_of_equals = node.name not in self._differing and node.op.endswith("slice")
+            if carry.to is None and not takes_one_of_equals:
                 raise Unproven
         new = places.settle(node, [carry.to for carry in carries if carry.to])
         if new and node.op == "host.arange":

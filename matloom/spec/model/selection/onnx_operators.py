@@ -50,7 +50,9 @@ def _suppression(
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def reduced(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    def reduced(
+        x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Any:
         axes = () if axes is None else tuple(whole(axes))
         return function(x, axes if axes or noop_with_empty_axes else None, keepdims=bool(keepdims))
 
@@ -125,7 +127,9 @@ MOVES: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: prepare.concat(parts, axis),
     "ConstantOfShape": lambda shape, value=0: arrays.expanded(np.ravel(value)[0], shape),
     "Expand": arrays.expanded,
-    "Flatten": lambda x, axis=1: x.reshape(whole([np.prod(x.shape[:axis]), np.prod(x.shape[axis:])])),
+    "Flatten": lambda x, axis=1: x.reshape(
+        whole([np.prod(x.shape[:axis]), np.prod(x.shape[axis:])])
+    ),
     "Gather": lambda x, indices, axis=0: arrays.picked(x, [None] * range(x.ndim)[axis] + [indices]),
     "GatherElements": lambda x, indices, axis=0: x[arrays.along(indices, axis)],
     "GatherND": _gather_nd,
