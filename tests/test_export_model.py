@@ -162,11 +162,9 @@ def test_a_tokenizer_that_a_bundle_cannot_hold_is_named(cli):
 def test_a_processor_that_a_bundle_cannot_hold_is_named():
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
     transformers.ResNetModel(config).save_pretrained("model")
-    transformers.DetrImageProcessorPil(
-        size={"shortest_edge": 8, "longest_edge": 16}
-    ).save_pretrained("model")
+    transformers.DonutImageProcessorPil(size={"height": 64, "width": 48}).save_pretrained("model")
     assert load_model("hf:model").description.pictures is None
-    with pytest.raises(MatloomError, match=r"DetrImageProcessor\w*, does more"):
+    with pytest.raises(MatloomError, match=r"DonutImageProcessor\w*, does more"):
         matloom.export_model("hf:model", [Image.new("RGB", (8, 8))])
 
 

@@ -52,7 +52,8 @@ class Scales:
             self._scales.update(dict.fromkeys(group.members, scale))
             whole = wider_group[group.members[0]]
             is_complete = all(member in self._scales for member in whole.members)
-            if is_complete and remedies.bounded.isdisjoint(whole.members):
+            is_settled = self._is_rounded(whole) or not remedies.bounded.isdisjoint(whole.members)
+            if is_complete and not is_settled:
                 self._scales.update(for_parts(whole, self._scales))
 
     def __getitem__(self, value: Value) -> Array:
@@ -67,7 +68,7 @@ class Scales:
             return 1.0  # Becoming a code then does the rounding.
         if all(source.op == "round" for source in group.sources):
             return lookups.ROUNDED_SCALE
-        if group.readers and all(map(self._scales_for_rounding, group.readers)):
+        if self._is_rounded(group):
             return self._before_rounding(group)
 
         if not self.remedies.bounded.isdisjoint(group.members):
@@ -91,19 +92,24 @@ class Scales:
                 return self._for_mean(reader, uniform)
         return self._channels.for_group(group, uniform)
 
-    def _scales_for_rounding(self, value: Value) -> bool:
-        if value.op != "affine" or value["gain"].size > 1 or value["gain"] == 0:
-            return False
-        return all(reader.op == "round" for reader in self._readers[value])
+    def _is_rounded(self, group: Group) -> bool:
+        """Tell a group that is only scaled, and then rounded to a grid of the model's own."""
+        return bool(group.readers) and all(
+            reader.op == "affine"
+            and reader["gain"].size == 1
+            and reader["gain"].all()
+            and all(user.op == "round" for user in self._readers[reader])
+            for reader in group.readers
+        )
 
     def _before_rounding(self, group: Group) -> float:
-        """Return a scale that divides the step of the model's own grid, so that few codes tip."""
+        """Return the scale at which the fewest values tip to the next level of that grid."""
         first, *others = group.readers
-        step = 1 / abs(first["gain"].item())
-        is_input = all(source.op == "quantize" for source in group.sources)
-        if is_input and not others and not first["bias"].any():
-            return float(step)  # The host then rounds to the grid itself.
-        return float(step * power_above(self._uniform(group, HEADROOM) / step))
+        step, uniform = 1 / abs(first["gain"].item()), self._uniform(group, HEADROOM)
+        if others or first["bias"].any():  # A value on the grid, or halfway, must stay there.
+            return float(step * power_above(uniform / step))
+        # The host can round an input to the grid itself.
+        return step if all(source.op == "quantize" for source in group.sources) else uniform
 
     def _for_mean(self, centring: Value, uniform: float) -> float:
         """Return a scale that holds the mean of equal codes exactly: a norm magnifies any rest."""

@@ -36,7 +36,8 @@ class Cut(NamedTuple):
 
 def last_steps(steps: Sequence[Step]) -> list[Step]:
     """Return the steps that the host could do, together with all that follow from them."""
-    found, for_the_core = [], set()
+    found = []
+    for_the_core: set[str] = set()
     for step in reversed(steps):
         if step.op in OPERATORS and for_the_core.isdisjoint(step.writes):
             found.append(step)
@@ -83,7 +84,8 @@ def _data(steps: Sequence[Step], made: Collection[str]) -> set[str]:
 
 def _choosing(steps: Sequence[Step]) -> set[Step]:
     """Return the steps that select, and all that follow from them."""
-    chosen, selected = set(), set()
+    chosen = set()
+    selected: set[str] = set()
     for step in last_steps(steps):
         if (step.op in SELECTS and step.may_select) or not selected.isdisjoint(step.reads):
             chosen.add(step)

@@ -31,5 +31,6 @@ def export_model(model: Any, calibration: Any, **options: Any) -> Bundle:
             if split is None:
                 raise
             (model, selection), calibration = split, refusal.capture.calibration
-    head = exporter.export_model(model, calibration, **options | {"outputs": None})
+    options["outputs"] = None  # The selection has only those that were asked for.
+    head = exporter.export_model(model, calibration, **options)
     return replace(head, selection=selection)

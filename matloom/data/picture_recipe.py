@@ -147,7 +147,7 @@ class PictureRecipe:
         margins = ((outer - inner) / 2 for outer, inner in zip(sample, resized, strict=True))
         # An odd pixel of padding goes after the picture, and one that is cropped comes off its end.
         whole = math.ceil if self.padding is None else math.floor
-        top, left = map(round if self.rounds_margin else whole, margins)
+        top, left = (round(x) if self.rounds_margin else whole(x) for x in margins)
         return Placement((height, width), resized, sample, top, left)
 
     def __call__(self, picture: Any) -> NDArray[np.float32]:

@@ -158,13 +158,22 @@ def test_a_recipe_is_within_one_grey_level_of_its_processor(family):
         np.testing.assert_allclose(recipe(picture), wanted, atol=1 / 255 / max(recipe.deviation))
 
 
-def test_a_processor_that_no_recipe_equals_gets_none():
-    assert (
-        recipe_of(
-            transformers.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 64})
+def test_detr_keeps_the_shape_of_each_picture():
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 30, "longest_edge": 50})
+    stored = Description(pictures=recipe_of(processor)).to_metadata()
+    recipe, random = Description.from_metadata(stored).pictures, np.random.default_rng(1)
+    for size in [(30, 45), (30, 30), (50, 18), *random.integers(8, 130, (30, 2))]:
+        picture = Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8))
+        found, wanted = (
+            recipe.inputs(recipe(picture)[None]),
+            processor(picture, return_tensors="np"),
         )
-        is None
-    )
+        assert found.keys() == wanted.keys()
+        for name in found:
+            np.testing.assert_allclose(found[name], wanted[name], atol=1e-5, strict=True)
+
+
+def test_a_processor_that_no_recipe_equals_gets_none():
     assert recipe_of(transformers.DonutImageProcessorPil(size={"height": 64, "width": 48})) is None
 
 

@@ -65,7 +65,7 @@ def split(x: Array, sizes: Any, axis: int) -> list[Array]:
     return np.split(x, list(ends), axis)
 
 
-def padded(x: Array, margins: Sequence[tuple[int, int]], value: Any) -> Array:
+def padded(x: Array, margins: Sequence[Sequence[int]], value: Any) -> Array:
     """Each axis has a margin before and one after. A negative one crops."""
     for axis, (before, after) in enumerate(margins):
         x = x[sliced(axis, x.ndim, max(-before, 0), x.shape[axis] + min(after, 0))]
@@ -93,7 +93,7 @@ def written(x: Array, place: Any, values: Any) -> Array:
 
 def along(indices: Array, axis: int) -> tuple[Array, ...]:
     """Return the index of the elements that `indices` choose along an axis."""
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return tuple(places)
 
@@ -118,7 +118,8 @@ def overlaps(box: Array, boxes: Array) -> Array:
 
 def unsuppressed(boxes: Array, scores: Array, overlap: float, most: float = np.inf) -> Array:
     """Return, best first, the boxes that no better one which is kept overlaps by more."""
-    waiting, kept = np.argsort(-scores, kind="stable"), []
+    waiting = np.argsort(-scores, kind="stable")
+    kept: list[int] = []
     while len(kept) < most and waiting.size:
         first, waiting = waiting[0], waiting[1:]
         kept.append(first)

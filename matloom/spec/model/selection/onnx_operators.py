@@ -124,7 +124,7 @@ MEASURES: dict[str, Callable[..., Any]] = {
 MOVES: dict[str, Callable[..., Any]] = {
     # Each step converts its own result.
     "Cast": lambda x, to, saturate=1, round_mode="up": x,
-    "Concat": lambda *parts, axis: prepare.concat(parts, axis),
+    "Concat": lambda *parts, axis=0: prepare.concat(parts, axis),
     "ConstantOfShape": lambda shape, value=0: arrays.expanded(np.ravel(value)[0], shape),
     "Expand": arrays.expanded,
     "Flatten": lambda x, axis=1: x.reshape(
