@@ -96,7 +96,7 @@ def test_the_core_gives_the_codes_of_a_network_of_few_bits(tmp_path, bits, scale
     """A code that tips is a large error at so few bits, and a scale of 0.25 makes many ties."""
     random = np.random.default_rng(0)
     quant = partial(custom, "Quant", narrow=0, rounding_mode=mode)
-    nodes, source = [quant(["x", "s", "z", "b"], ["a0"], signed=1)], "a0"
+    nodes, source = [quant(["x", "s", "z", "b"], ["a0"], signed=1, rounding_mode="ROUND")], "a0"
     constants = {"s": scale, "z": 0, "b": bits, "t": scale / 2}
     for n in range(3):
         constants |= {

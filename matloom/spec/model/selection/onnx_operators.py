@@ -59,6 +59,10 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return reduced
 
 
+def _shape(x: Array, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end])
+
+
 def _reshape(x: Array, shape: Any, allowzero: int = 0) -> Array:
     sizes = enumerate(whole(shape))
     return x.reshape([size if size or allowzero else x.shape[n] for n, size in sizes])
@@ -118,7 +122,7 @@ SELECTS: dict[str, Callable[..., Any]] = {
     "Compress": lambda x, kept, axis=None: np.compress(kept, x, axis),
 }
 MEASURES: dict[str, Callable[..., Any]] = {
-    "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end]),
+    "Shape": _shape,
     "Size": lambda x: x.size,
 }
 MOVES: dict[str, Callable[..., Any]] = {
