@@ -17,7 +17,7 @@ _MOST_GROWTH = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class CutStep:
     """One operator that depends on the model's inputs. It names only the values that do too."""
 
     op: str
@@ -27,14 +27,14 @@ class Step:
     may_select: bool = True
 
 
-class Cut(NamedTuple):
+class ModelCut(NamedTuple):
     #: The host's steps, in order; and those of them that read more than shapes and constants.
-    steps: list[Step]
-    computing: set[Step]
+    steps: list[CutStep]
+    computing: set[CutStep]
     candidates: list[str]
 
 
-def last_steps(steps: Sequence[Step]) -> list[Step]:
+def last_steps(steps: Sequence[CutStep]) -> list[CutStep]:
     """Return the steps that the host could do, together with all that follow from them."""
     found = []
     for_the_core: set[str] = set()
@@ -46,7 +46,9 @@ def last_steps(steps: Sequence[Step]) -> list[Step]:
     return found[::-1]
 
 
-def cut(steps: Sequence[Step], outputs: Sequence[str], real_sizes: Mapping[str, int]) -> Cut | None:
+def cut(
+    steps: Sequence[CutStep], outputs: Sequence[str], real_sizes: Mapping[str, int]
+) -> ModelCut | None:
     """Return the cut before a model's last selection, if it has one.
 
     `real_sizes` has the number of elements of each value in floating point that the `last_steps`
@@ -70,10 +72,10 @@ def cut(steps: Sequence[Step], outputs: Sequence[str], real_sizes: Mapping[str, 
     candidates = [name for name in read if name in makers and makers[name] not in chosen]
     computing = {step for step in own if step.op not in MOVES and data.issuperset(step.writes)}
     is_whole = bool(candidates) and activations.issuperset(candidates)
-    return Cut(own, computing, candidates) if computing and is_whole else None
+    return ModelCut(own, computing, candidates) if computing and is_whole else None
 
 
-def _data(steps: Sequence[Step], made: Collection[str]) -> set[str]:
+def _data(steps: Sequence[CutStep], made: Collection[str]) -> set[str]:
     """Return the values that depend on more than the inputs' shapes."""
     data = {name for step in steps for name in step.reads if name not in made}
     for step in steps:
@@ -82,7 +84,7 @@ def _data(steps: Sequence[Step], made: Collection[str]) -> set[str]:
     return data
 
 
-def _choosing(steps: Sequence[Step]) -> set[Step]:
+def _choosing(steps: Sequence[CutStep]) -> set[CutStep]:
     """Return the steps that select, and all that follow from them."""
     chosen = set()
     selected: set[str] = set()
@@ -94,9 +96,9 @@ def _choosing(steps: Sequence[Step]) -> set[Step]:
 
 
 def _add_moves(
-    chosen: set[Step], steps: Sequence[Step], outputs: Sequence[str], sizes: Mapping[str, int]
+    chosen: set[CutStep], steps: Sequence[CutStep], outputs: Sequence[str], sizes: Mapping[str, int]
 ) -> None:
-    """Cut before the moves that only serve the host, and so at a tensor that has all samples.
+    """ModelCut before the moves that only serve the host, and so at a tensor that has all samples.
 
     The host also reduces a candidate that it has anyway, as for the best score beside its class.
     """
@@ -109,7 +111,7 @@ def _add_moves(
     def is_downloaded(name: str) -> bool:
         return name in outputs or any(step in chosen for step in readers[name])
 
-    def serves_the_host(step: Step) -> bool:
+    def serves_the_host(step: CutStep) -> bool:
         only_there = all(user in chosen for name in step.writes for user in readers[name])
         return step in last and len(set(step.reads)) == 1 and only_there
 
@@ -123,7 +125,7 @@ def _add_moves(
             chosen.update(moves)
 
 
-def _is_reduction(step: Step) -> bool:
+def _is_reduction(step: CutStep) -> bool:
     return step.op in ("ReduceMax", "ReduceMin", "aten.amax", "aten.amin", "aten.max", "aten.min")
 
 

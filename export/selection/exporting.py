@@ -17,7 +17,7 @@ from .of_torch import split_module
 def export_model(model: Any, calibration: Any, **options: Any) -> Bundle:
     """Do as `exporter.export_model` does, and leave a last selection to the host."""
     if isinstance(model, Foreign):
-        from ..onnx.selection import split_file
+        from .of_onnx import split_file
 
         model, selection, calibration = split_file(model, calibration, options.get("outputs"))
         if selection is None:

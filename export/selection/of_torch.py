@@ -12,12 +12,19 @@ from torch.export import ExportedProgram
 
 from matloom.reference.candidates import Watcher, until_selection
 from matloom.spec.model.graph import Node, Ref
-from matloom.spec.model.selection import ITEM, MEASURES, SELECTS, Selection, Source, candidate
+from matloom.spec.model.selection import (
+    ITEM,
+    MEASURES,
+    SELECTS,
+    CandidateCall,
+    Selection,
+    candidate,
+)
 
 from ..capture.program import Capture, input_tensors, trace
 from ..capture.standin import Flat, module_calls, private_copy
 from ..real.values import transform
-from .cut import Cut, Step, check_results, cut, varied, with_samples_tried
+from .cut import CutStep, ModelCut, check_results, cut, varied, with_samples_tried
 
 #: Keywords that say where and how a tensor is stored. Each step converts its own result.
 _STORAGE = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory", "copy")
@@ -25,13 +32,13 @@ _STORAGE = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_m
 _SAME = 1e-4
 
 
-class Split(NamedTuple):
+class SplitModule(NamedTuple):
     #: The model up to its candidates.
     head: nn.Module
     selection: Selection
 
 
-def split_module(model: Any, capture: Capture) -> Split | None:
+def split_module(model: Any, capture: Capture) -> SplitModule | None:
     """Return the two parts of a module or a program, if it ends in a selection."""
     if capture.model.keeps_state or not _may_select(capture.program):
         return None
@@ -53,7 +60,7 @@ def split_module(model: Any, capture: Capture) -> Split | None:
     module = model if isinstance(model, nn.Module) else private_copy(model)
     selection = _with_sizes(selection, capture, run.program, sources, names)
     selection = with_samples_tried(replace(selection, sources=sources), inputs, candidates)
-    return Split(until_selection(module, sources, names), selection)
+    return SplitModule(until_selection(module, sources, names), selection)
 
 
 def _name(node: fx.Node) -> str:
@@ -107,14 +114,14 @@ class _Run:
         needed = set(self.outputs)
         for node in reversed(graph.nodes):
             needed.update(node.all_input_nodes if node in needed else ())
-        self.steps: list[Step] = []
+        self.steps: list[CutStep] = []
         #: The nodes that depend on the inputs.
         self.varying = set(self.inputs)
         for node in graph.nodes:
             reads = tuple(each.name for each in node.all_input_nodes if each in self.varying)
             if node in needed and reads:
                 self.varying.add(node)
-                self.steps.append(Step(_name(node), reads, (node.name,), _selects(node)))
+                self.steps.append(CutStep(_name(node), reads, (node.name,), _selects(node)))
 
     @property
     def real_sizes(self) -> dict[str, int]:
@@ -126,7 +133,7 @@ class _Run:
                 sizes[node.name] = sum(part.numel() for part in parts)
         return sizes
 
-    def results(self, found: Cut, candidates: Sequence[Any]) -> list[Any]:
+    def results(self, found: ModelCut, candidates: Sequence[Any]) -> list[Any]:
         """Return what torch itself selects from other candidates."""
         own = {self.nodes[step.writes[0]] for step in found.steps}
         values = dict(self.values)
@@ -146,7 +153,7 @@ def _stored(value: Any) -> Any:
     return None if is_storage else value
 
 
-def _selection(run: _Run, found: Cut, capture: Capture) -> Selection:
+def _selection(run: _Run, found: ModelCut, capture: Capture) -> Selection:
     refs = {run.nodes[name]: candidate(number) for number, name in enumerate(found.candidates)}
     refs |= {node: Ref(name) for node, name in run.inputs.items()}
     nodes: list[Node] = []
@@ -179,13 +186,13 @@ def _selection(run: _Run, found: Cut, capture: Capture) -> Selection:
     return Selection(tuple(nodes), outputs)
 
 
-def _sources(capture: Capture, wanted: Sequence[Any]) -> tuple[Source, ...] | None:
+def _sources(capture: Capture, wanted: Sequence[Any]) -> tuple[CandidateCall, ...] | None:
     """Find each candidate in a plain call of the model, by its values."""
     if not all(map(_is_real, wanted)):
         return None
-    closest: dict[int, tuple[float, Source]] = {}
+    closest: dict[int, tuple[float, CandidateCall]] = {}
 
-    def observe(source: Source, x: torch.Tensor) -> None:
+    def observe(source: CandidateCall, x: torch.Tensor) -> None:
         for number, theirs in enumerate(wanted):
             if x.shape == theirs.shape and x.dtype == theirs.dtype and x.numel():
                 error = float((x - theirs).nan_to_num().abs().max())
@@ -205,7 +212,7 @@ def _with_sizes(
     selection: Selection,
     capture: Capture,
     program: ExportedProgram,
-    sources: Sequence[Source],
+    sources: Sequence[CandidateCall],
     names: Sequence[str],
 ) -> Selection:
     """Fix the sizes that the trace fixed, and those that the selection's own code asked about."""

@@ -29,7 +29,7 @@ from matloom.reference.original import (
 )
 from matloom.spec.model.graph import Graph, Layer
 from matloom.spec.model.nesting import flatten, is_tensor, nest
-from matloom.spec.model.selection import Source
+from matloom.spec.model.selection import CandidateCall
 from matloom.spec.model.signature import Arrays, by_name, is_by_name
 from matloom.support.errors import MatloomError
 
@@ -149,7 +149,9 @@ class Reference:
 
 
 @contextmanager
-def reference_to(model: Any, graph: Graph, sources: Sequence[Source] = ()) -> Iterator[Reference]:
+def reference_to(
+    model: Any, graph: Graph, sources: Sequence[CandidateCall] = ()
+) -> Iterator[Reference]:
     """Borrow a module or an `ExportedProgram`. It is left as it began.
 
     With the `sources` of a selection's candidates, it runs only as far as those.

@@ -14,7 +14,7 @@ from matloom.support.errors import MatloomError
 
 from .arrays import Array
 from .description import Description
-from .picture_recipe import CHANNELS_LAST, Placement
+from .picture_recipe import CHANNELS_LAST, PicturePlace
 
 DETECTION, SEGMENTATION = TASKS = "object-detection", "image-segmentation"
 #: Ultralytics' own defaults: the least score, the most overlap within a class, and the most boxes.
@@ -115,7 +115,7 @@ def _by_candidate(table: Array, classes: int, prototypes: int) -> tuple[Array, b
     )
 
 
-def _object(box: _Boxes, labels: Sequence[str], place: Placement, prototypes: Array) -> Answer:
+def _object(box: _Boxes, labels: Sequence[str], place: PicturePlace, prototypes: Array) -> Answer:
     """`box` holds one box."""
     corners = place.points(box.corners.reshape(2, 2)).ravel()
     left, top, right, bottom = (round(each) for each in corners.tolist())
@@ -129,7 +129,7 @@ def _object(box: _Boxes, labels: Sequence[str], place: Placement, prototypes: Ar
     return answer
 
 
-def _segments(planes: Array, labels: Sequence[str], place: Placement) -> list[Answer]:
+def _segments(planes: Array, labels: Sequence[str], place: PicturePlace) -> list[Answer]:
     """A segmenter gives each pixel its class, a score for each class, or one score in all."""
     planes = planes[None] if planes.ndim == 2 else planes
     is_scored = planes.dtype.kind == "f"
@@ -154,7 +154,7 @@ def _segments(planes: Array, labels: Sequence[str], place: Placement) -> list[An
     ]
 
 
-def _best_classes(planes: Array, place: Placement) -> Array:
+def _best_classes(planes: Array, place: PicturePlace) -> Array:
     """Take one class at a time, since a large picture's scores could fill the memory."""
     classes, best = np.zeros(place.picture, np.int32), np.full(place.picture, -np.inf, np.float32)
     for number, plane in enumerate(planes):

@@ -32,7 +32,7 @@ def check_pixel_scale(mean: Sequence[float], deviation: Sequence[float]) -> None
         )
 
 
-class Placement(NamedTuple):
+class PicturePlace(NamedTuple):
     """Where a picture lies in the sample that is made of it. A size is a height and a width."""
 
     picture: tuple[int, int]
@@ -140,7 +140,7 @@ class PictureRecipe:
             return least_height, least_height * width // height
         return least_width * height // width, least_width
 
-    def placement(self, height: int, width: int) -> Placement:
+    def placement(self, height: int, width: int) -> PicturePlace:
         """Return where a picture of this size lies in its sample."""
         resized = self.resized_size(height, width)
         sample = resized if self.longest_side else self.size
@@ -148,7 +148,7 @@ class PictureRecipe:
         # An odd pixel of padding goes after the picture, and one that is cropped comes off its end.
         whole = math.ceil if self.padding is None else math.floor
         top, left = (round(x) if self.rounds_margin else whole(x) for x in margins)
-        return Placement((height, width), resized, sample, top, left)
+        return PicturePlace((height, width), resized, sample, top, left)
 
     def __call__(self, picture: Any) -> NDArray[np.float32]:
         """Return the sample for one of Pillow's pictures, in the mode RGB."""

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from matloom.spec.model.selection import Source
+from matloom.spec.model.selection import CandidateCall
 from matloom.support.errors import MatloomError
 
 from .original import tensors_in
@@ -24,7 +24,7 @@ class Watcher(TorchFunctionMode):
     Other calls are not counted, since a model may make them only once, as when it caches a grid.
     """
 
-    def __init__(self, inputs: Any, observe: Callable[[Source, torch.Tensor], None]) -> None:
+    def __init__(self, inputs: Any, observe: Callable[[CandidateCall, torch.Tensor], None]) -> None:
         super().__init__()
         self._observe, self._calls = observe, Counter[str]()
         self._dependent = WeakIdKeyDictionary({x: True for x in tensors_in(inputs)})
@@ -39,7 +39,7 @@ class Watcher(TorchFunctionMode):
         if results and not reads_shapes and any(x in self._dependent for x in operands):
             self._dependent.update({x: True for x in results})
             for place, x in enumerate(operands + results):
-                self._observe(Source(name, self._calls[name], place), x)
+                self._observe(CandidateCall(name, self._calls[name], place), x)
             self._calls[name] += 1
         return result
 
@@ -48,15 +48,17 @@ class _Complete(BaseException):
     """Ends a forward pass. It is no `Exception`, so that the model's own code does not catch it."""
 
 
-def until_selection(model: nn.Module, sources: Sequence[Source], names: Sequence[str]) -> nn.Module:
+def until_selection(
+    model: nn.Module, sources: Sequence[CandidateCall], names: Sequence[str]
+) -> nn.Module:
     """Return a module that shares all with `model`, and whose result has these names."""
     model = unwrapped(model)
     kind: Any = type(model)
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
-        found: dict[Source, torch.Tensor] = {}
+        found: dict[CandidateCall, torch.Tensor] = {}
 
-        def keep(source: Source, x: torch.Tensor) -> None:
+        def keep(source: CandidateCall, x: torch.Tensor) -> None:
             if source in sources:
                 found[source] = x.clone()  # A later step may change it in place.
                 if len(found) == len(set(sources)):

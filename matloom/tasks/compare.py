@@ -18,7 +18,7 @@ def compare(model: Any, net: Any, inputs: Any, **options: Any) -> comparing.Comp
     if not (isinstance(model, Foreign) and hasattr(net, "bundle")):
         return comparing.compare(model, net, inputs, **options)
     if net.bundle.selection:
-        from matloom.export.onnx.selection import head_of
+        from matloom.export.selection.of_onnx import head_of
 
         model = head_of(model, list(net.bundle.graph.outputs))
     comparison = comparing.compare(model.as_exported(net.bundle), net, inputs, **options)

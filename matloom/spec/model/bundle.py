@@ -20,7 +20,7 @@ from matloom.support.text_table import TextTable, size_text
 
 from .graph import Curve, Graph, Input, Layer, Masking, Node, Ref, Remainder
 from .packed import PackedWeights
-from .selection import Selection, Source, check_selection
+from .selection import CandidateCall, Selection, check_selection
 from .upgrade import upgraded, without_old_records
 from .validate import GraphError, check_measuring, validate
 
@@ -45,7 +45,7 @@ _START = f'{{"__metadata__":{{"format":"{FORMAT}","version":"'.encode()
 
 _RECORDS = {"graph": Graph, "node": Node, "input": Input, "layer": Layer, "ref": Ref}
 _RECORDS |= {"curve": Curve, "remainder": Remainder, "masking": Masking, "packed": PackedWeights}
-_RECORDS |= {"selection": Selection, "source": Source}
+_RECORDS |= {"selection": Selection, "source": CandidateCall}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 
 Tensors = dict[str, NDArray[Any]]

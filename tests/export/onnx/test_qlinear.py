@@ -15,7 +15,10 @@ from matloom.export.onnx.weights import layer_weights
 from tests.export.onnx.onnx_files import from_nodes, run
 
 RANDOM = np.random.default_rng(0)
-CALIBRATION, X = np.float32(RANDOM.normal(size=(2, 64, 3, 8, 8)))
+#: Each picture has a colour of its own, so that the answers differ by many levels.
+CALIBRATION, X = np.float32(
+    RANDOM.normal(size=(2, 64, 3, 8, 8)) + 4 * RANDOM.normal(size=(2, 64, 3, 1, 1))
+)
 
 
 def weights(*shape):
@@ -43,7 +46,8 @@ EVERY_OPERATOR = [
     node("Reshape", ["l", "rows"], ["m"]),
     node("Gemm", ["m", "w2", "b2"], ["n"], "dense", transB=1),
     node("MatMul", ["n", "w3"], ["o"]),
-    node("Softmax", ["o"], ["y"], axis=-1),
+    node("Softmax", ["o"], ["p"], axis=-1),
+    node("Add", ["p", "o"], ["y"]),
 ]
 
 

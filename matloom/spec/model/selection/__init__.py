@@ -9,7 +9,7 @@ from .operators import MEASURES as MEASURES
 from .operators import MOVES as MOVES
 from .operators import OPERATORS as OPERATORS
 from .operators import SELECTS as SELECTS
+from .program import CandidateCall as CandidateCall
 from .program import Selection as Selection
-from .program import Source as Source
 from .program import candidate as candidate
 from .program import check_selection as check_selection

@@ -24,7 +24,7 @@ def candidate(number: int) -> Ref:
 
 
 @dataclass(frozen=True)
-class Source:
+class CandidateCall:
     """Where a PyTorch model has a candidate: among the tensors of one call of a function."""
 
     function: str
@@ -49,7 +49,7 @@ class Selection:
     #: Whether each result has a row for each sample, which depends on that sample alone.
     by_sample: bool = False
     #: For each candidate, if the model is PyTorch's. `compare` needs them.
-    sources: tuple[Source, ...] = ()
+    sources: tuple[CandidateCall, ...] = ()
 
     @property
     def operators(self) -> list[str]:
@@ -131,7 +131,7 @@ def check_selection(selection: Any, graph: Graph) -> None:
         is_sound &= all(name in inputs and len(x) >= 0 for name, x in selection.shapes.items())
         is_sound &= selection.samples is None or selection.samples in range(1, MAX_NODES)
         is_sound &= len(selection.sources) in (0, count)
-        is_sound &= all(type(source) is Source for source in selection.sources)
+        is_sound &= all(type(source) is CandidateCall for source in selection.sources)
     except (AttributeError, LookupError, TypeError):
         is_sound = False
     if not is_sound:

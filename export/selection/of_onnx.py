@@ -13,12 +13,12 @@ from matloom.spec.model.graph import Node, Ref
 from matloom.spec.model.selection import ITEM, MEASURES, SELECTS, Selection, candidate
 from matloom.support.errors import MatloomError
 
-from ..selection.cut import Cut, Step, check_results, cut, last_steps, with_samples_tried
-from .calibration import batches_for, check_shapes
-from .element_types import as_computed
-from .interface import OnnxInterface
-from .model import OnnxModel
-from .program import OnnxProgram, OnnxStep
+from ..onnx.calibration import batches_for, check_shapes
+from ..onnx.element_types import as_computed
+from ..onnx.interface import OnnxInterface
+from ..onnx.model import OnnxModel
+from ..onnx.program import OnnxProgram, OnnxStep
+from .cut import CutStep, ModelCut, check_results, cut, last_steps, with_samples_tried
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -75,7 +75,7 @@ def _split(
     last = last_steps(steps)
     values = {**program.constants, **{name: as_computed(x) for name, x in feed.items()}}
 
-    def fetch(some: Sequence[Step]) -> None:
+    def fetch(some: Sequence[CutStep]) -> None:
         names = {name for step in some for name in (*originals[step].inputs, *step.writes)}
         missing = sorted(names.union(program.outputs) - values.keys() - {""})
         values.update(zip(missing, map(as_computed, run(missing)) if missing else (), strict=True))
@@ -96,19 +96,19 @@ def _split(
     return found.candidates, with_samples_tried(selection, inputs, candidates)
 
 
-def _steps(program: OnnxProgram) -> dict[Step, OnnxStep]:
+def _steps(program: OnnxProgram) -> dict[CutStep, OnnxStep]:
     varying, steps = set(program.inputs), {}
     for step in program.steps:
         if reads := tuple(sorted(step.reads() & varying)):
             writes = tuple(filter(None, step.outputs))
-            steps[Step(step.op, reads, writes)] = step
+            steps[CutStep(step.op, reads, writes)] = step
             varying.update(writes)
     return steps
 
 
 def _selection(
-    found: Cut,
-    originals: Mapping[Step, OnnxStep],
+    found: ModelCut,
+    originals: Mapping[CutStep, OnnxStep],
     values: Arrays,
     program: OnnxProgram,
     interface: OnnxInterface,
