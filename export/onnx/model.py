@@ -102,7 +102,7 @@ class OnnxModel(Foreign):
                 "scores and keeps the labels, and `matloom run --top 1` names the best.",
                 stacklevel=3,
             )
-        chosen, steering = self._chosen(outputs), contents.program.steering_inputs()
+        chosen, steering = self.chosen(outputs), contents.program.steering_inputs()
         refuse_what_is_missing(contents.program.giving(chosen), contents.interface)
         batches, settings = batches_for(contents.interface, calibration, steering)
         model = OnnxModel(replace(contents, interface=contents.interface.with_settings(settings)))
@@ -154,7 +154,7 @@ class OnnxModel(Foreign):
 
         def trial(shapes: Mapping[str, tuple[int, ...]], outputs: Sequence[str]) -> list[Any]:
             zeros = {name: torch.zeros(shape) for name, shape in shapes.items()}
-            feed = self._arrays(given.feed(steps[0]) | zeros)
+            feed = self.arrays(given.feed(steps[0]) | zeros)
             return [x.shape for x in self.contents.runtime.run(outputs, feed)]
 
         states = with_shapes(pairs, whole.inputs, steps[0], trial)
@@ -175,7 +175,7 @@ class OnnxModel(Foreign):
         if not contents.label_outputs:
             return
         wanted = [contents.label_outputs[0], contents.program.outputs[0]]
-        given, scores = contents.runtime.run(wanted, self._arrays(contents.interface.feed(batch)))
+        given, scores = contents.runtime.run(wanted, self.arrays(contents.interface.feed(batch)))
         if scores.shape != (given.size, len(contents.labels)):
             return
         is_named = given.reshape(-1, 1).astype(str) == np.array(contents.labels)
@@ -214,14 +214,14 @@ class OnnxModel(Foreign):
         is_freed = size and not any(spec.shape[:1] == (size,) for spec in graph.inputs)
         return model.with_free_batch() if is_freed else model
 
-    def _chosen(self, outputs: str | Iterable[str] | None) -> list[str]:
+    def chosen(self, outputs: str | Iterable[str] | None) -> list[str]:
         names = list(self.contents.program.outputs)
         wanted = names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         if not wanted or not set(wanted) <= set(names):
             raise MatloomError(f"outputs has {wanted}. Choose among {listing(names, 20)}.")
         return [name for name in names if name in wanted]
 
-    def _arrays(self, feed: Feed) -> dict[str, NDArray[Any]]:
+    def arrays(self, feed: Feed) -> dict[str, NDArray[Any]]:
         """Return the inputs in the file's own types."""
         interface = self.contents.interface
         others = *(x for x, _ in interface.settings), *(state.input for state in interface.states)
@@ -234,7 +234,7 @@ class OnnxModel(Foreign):
 
     def _run(self, given: Feed) -> dict[str, torch.Tensor]:
         program, interface = self.contents.program, self.contents.interface
-        feed = self._arrays(given)
+        feed = self.arrays(given)
         if interface.freed_batch:
             arrays = self._in_batches(feed, interface.freed_batch)
         else:

@@ -16,6 +16,8 @@ from .of_torch import split_module
 
 def export_model(model: Any, calibration: Any, **options: Any) -> Bundle:
     """Do as `exporter.export_model` does, and leave a last selection to the host."""
+    if options.get("state"):
+        return exporter.export_model(model, calibration, **options)
     if isinstance(model, Foreign):
         from .of_onnx import split_file
 

@@ -30,24 +30,24 @@ _CLOSE = 4e-3
 
 def split_file(model: Any, calibration: Any, outputs: Any) -> tuple[Any, Selection | None, Any]:
     """Return a model's head, its selection and its calibration. With no selection, it is whole."""
-    program, interface = (
-        model.contents.program.giving(model._chosen(outputs)),
-        model.contents.interface,
-    )
+    contents = model.contents
+    program = contents.program.giving(model.chosen(outputs))
     last = last_steps(list(_steps(program)))
     if not any(step.op in (*SELECTS, *_LEAVE_THE_REALS) for step in last):
         return model, None, calibration
-    batches = batches_for(interface, calibration)
-    batch = batches[0]
+    batches, settings = batches_for(contents.interface, calibration, program.steering_inputs())
+    interface, batch = contents.interface.with_settings(settings), batches[0]
+    calibration = [each | settings for each in batches]
+    if len(batch) < len(interface.inputs):  # It leaves out a state.
+        return model, None, calibration
     if size := interface.fixed_batch:
         batch = {name: x[torch.arange(size) % len(x)] for name, x in batch.items()}
     check_shapes(interface, [batch])
-    feed = model._feed(list(batch.values()))
-    found = _split(program, interface, partial(model.contents.runtime.run, feed=feed), feed)
-    if found is None:
-        return model, None, batches
-    candidates, selection = found
-    return head_of(model, candidates), selection, batches
+    feed = model.arrays(interface.feed(batch))
+    program = replace(program, inputs=tuple(x.name for x in interface.inputs))
+    if found := _split(program, interface, partial(contents.runtime.run, feed=feed), feed):
+        return head_of(model, found[0]), found[1], calibration
+    return model, None, calibration
 
 
 def head_of(model: Any, candidates: Sequence[str]) -> OnnxModel:
