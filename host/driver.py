@@ -5,12 +5,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from matloom.data.call_inputs import prepared, samples_in
+from matloom.data.description import Description
 from matloom.spec.core.arch import describe
 from matloom.spec.link.port import Port
 from matloom.spec.model.bundle import Bundle
@@ -22,6 +24,7 @@ from matloom.support.errors import CapacityError, MatloomError, RangeError, Satu
 
 from .batch_runner import BATCH_BYTES, BatchRunner, CallPart, Model
 from .batching import Samples
+from .named_outputs import NamedOutputs
 from .ranges.calls import Suspects
 from .ranges.measuring import Referee, Wrong
 from .schedule import Plan, lay_out
@@ -74,7 +77,11 @@ class Device:
 
 
 class Net:
-    """A model on a device. Call it as you would call the PyTorch module."""
+    """A model on a device. Call it as you would call the PyTorch module.
+
+    If its bundle has a tokenizer or preprocessing, it also takes a list of texts, pictures or
+    recordings.
+    """
 
     def __init__(self, runner: Runner, bundle: Bundle, out_of_range: str) -> None:
         self.bundle, self.arch = bundle, runner.port.arch
@@ -105,7 +112,13 @@ class Net:
         return f"<Net({inputs}) on {describe(self.arch)}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (samples := samples_in(args, kwargs)) is not None:
+            args = (prepared(samples, self._description),)
         return self._call(args, kwargs, self._referee.report)
+
+    @cached_property
+    def _description(self) -> Description:
+        return Description.from_metadata(self.bundle.metadata)
 
     def measured(self, inputs: Arrays) -> tuple[Any, list[Wrong]]:
         """Internal, for `run`, which reports the wrong samples of many calls at once."""
@@ -203,6 +216,7 @@ class Net:
         if as_tensors:
             outputs = [sys.modules["torch"].from_numpy(np.array(output)) for output in outputs]
         answer = self._structured(outputs)
+        answer = NamedOutputs(answer) if isinstance(answer, dict) else answer
         report(wrong, answer)
         return answer
 

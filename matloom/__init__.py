@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .host.driver import Net as Net
     from .host.driver import Stats as Stats
     from .host.verify.compare import Comparison as Comparison
+    from .pipelines.factory import pipeline as pipeline
     from .spec.core.arch import Arch as Arch
     from .spec.model.bundle import Bundle as Bundle
     from .spec.model.bundle import load as load
@@ -53,6 +54,7 @@ _HOMES = {
     "generate": ".tasks.generate",
     "generate_all": ".tasks.generate",
     "load": ".spec.model.bundle",
+    "pipeline": ".pipelines.factory",
     "run": ".tasks.run",
     "write_core_image": ".tasks.core_image",
     "write_images": ".export.images.writer",

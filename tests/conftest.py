@@ -46,9 +46,13 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run `matloom` in this process: cli("inspect", path, "--json") gives an `Outcome`."""
-    from matloom.cli import main
+    from matloom.cli import main, summary
+
+    # To schedule each export for every board would take longer than most tests do.
+    boards = {name: summary.PRESETS[name] for name in ("ulx3s-85f", "tang-nano-9k")}
+    monkeypatch.setattr(summary, "PRESETS", boards)
 
     def run(*words):
         capsys.readouterr()

@@ -2,7 +2,8 @@
 
 A page's `python` blocks and the `$ matloom` lines of its `console` blocks run in order, in one
 empty folder. A block fenced as `python title="name.py"` (or any language) is written to that file
-instead. A command must exit with 0, or with N if its line ends in `# exits N`.
+instead. A command must exit with 0, or with N if its line ends in `# exits N`. One that
+downloads a model is left to test_recipes.py.
 """
 
 import re
@@ -44,6 +45,8 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
             exec(compile(padding + body, str(page), "exec"), namespace)
         elif language == "console":
             for line in re.findall(r"^\$ matloom (.*)", body.replace("\\\n", ""), re.MULTILINE):
+                if " hf:" in line:
+                    continue
                 status = re.search(r"# exits (\d+)$", line)
                 outcome = cli(*shlex.split(line, comments=True))
                 assert outcome.status == (int(status[1]) if status else 0), (line, outcome.err)

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import resource
+import shlex
 import shutil
 import subprocess
 import sys
@@ -112,6 +115,32 @@ def test_the_sdist_and_the_wheel_are_complete_and_run_the_demo(tmp_path, links):
     python = borrowing_environment(tmp_path / "an environment")
     install(python, "--no-deps", "--no-index", wheel)
     check_demo(python, tmp_path)
+
+
+def test_the_base_install_has_only_these_dependencies():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = {re.match(r"[\w-]+", each)[0] for each in needed}
+    assert names == {"filelock", "numpy", "platformdirs", "pyserial", "safetensors", "tqdm"}
+
+
+@pytest.mark.slow
+def test_the_readmes_first_command_works_from_a_wheel(tmp_path, monkeypatch):
+    """With `-s`, it prints the CPU time of the first run, which exports, and of the second."""
+    source = copy_of_the_checkout(tmp_path / "source", links=False)
+    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "-o", tmp_path, source)
+    shutil.rmtree(source)
+    python = borrowing_environment(tmp_path / "environment")
+    install(python, "--no-deps", "--no-index", *tmp_path.glob("*.whl"))
+    monkeypatch.setenv("MATLOOM_CACHE", str(tmp_path / "cache"))
+    readme = (ROOT / "README.md").read_text()
+    command, shown = re.search(r"^\$ matloom (.*)\n([^`$]*)", readme, re.MULTILINE).groups()
+    for turn in ("first", "second"):
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        answer = run(python.with_name("matloom"), *shlex.split(command), cwd=tmp_path)
+        seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        print(f"\n{answer}The {turn} run took {seconds:.1f} CPU seconds.")
+        assert answer.split()[-1] == shown.split()[-1] == "POSITIVE"
+    assert len(list(tmp_path.glob("cache/bundles/*/model.loom"))) == 1
 
 
 @pytest.fixture

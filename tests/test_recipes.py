@@ -1,4 +1,4 @@
-"""The manual's recipes run, on real models. With `-s`, each prints its answer and where it fits."""
+"""The manual's recipes run, on real models. With `-s`, each prints its answer."""
 
 import re
 import shlex
@@ -12,17 +12,22 @@ import torch
 
 from matloom.bench.convolutional import keyword_spotter, settled
 from tests.export.onnx.onnx_files import from_torch
-from tests.test_docs import RECIPES, ROOT
+from tests.test_docs import FENCE, RECIPES, ROOT
 from tests.test_pretrained_files import save_photos
 
 SECTIONS = dict(re.findall(r"^## ([^\n]+)\n(.*?)(?=^## |\Z)", RECIPES.read_text(), re.M | re.S))
 #: What the last command of each recipe prints.
 ANSWERS = {
+    "Classify texts": r"slugs ate most of them\.\n +[01]\.\d+  NEGATIVE",
+    "Find names": r"PER  Ada Lovelace\n.*LOC  London",
+    "Fill in a word": r"  coffee\n",
+    "Answer a question": r"\d  London\n",
+    "Draw boxes around objects": r"\d  cat  \(\d+, \d+\) to",
     "Embed sentences": r"sentence_embedding \(16, 384\)",
     "Rerank passages": r"logits \(16, 1\)",
     "Classify a picture": r"photo\.jpg\n +0\.\d+  honeycomb",  # as PyTorch names that dahlia
     "Chat": "Paris",
-    "Transcribe speech": r"^Thank you very much for your help\.$",
+    "Transcribe speech": r"\n +Thank you very much for your help\.$",
     "Spot a keyword": r"\n8\n +[-\d.]+  word \d+",
 }
 SPEECH = Path(__file__).parent / "speech"
@@ -37,8 +42,7 @@ def files(tmp_path, monkeypatch):
     Path("pairs.tsv").write_text("".join(f"When is the train?\t{line}\n" for line in lines))
     shutil.copy(save_photos(Path("photos"))[1], "photo.jpg")
 
-    # The speech is espeak-ng's, and the calibration has other sentences.
-    shutil.copytree(SPEECH, "recordings", ignore=shutil.ignore_patterns("thanks.*"))
+    shutil.copy(ROOT / "tests" / "photographs" / "cat.jpg", ".")
     soundfile.write("talk.wav", *soundfile.read(SPEECH / "thanks.flac"))
 
     torch.manual_seed(0)
@@ -56,7 +60,21 @@ def test_a_recipe_gives_its_answer(title, files, cli, capsys):
         outcome = cli(*shlex.split(line))
         assert outcome.status == 0, (line, outcome.err)
     assert re.search(ANSWERS[title], outcome.out), outcome.out
-    if title in ("Embed sentences", "Rerank passages", "Classify a picture"):
-        boards = cli("inspect", next(Path().glob("*.loom"))).out.split("\n\n")[-2:]
-        with capsys.disabled():
-            print("", outcome.out, *boards, sep="\n")
+    with capsys.disabled():
+        print("", outcome.out if title != NO_DOWNLOAD else "", sep="\n", end="")
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_give_their_answers(files, cli):
+    lines = re.findall(r"^\$ matloom (run hf:.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    for line, answer in zip(lines, ["POSITIVE", "cat"], strict=True):
+        assert answer in cli(*shlex.split(line)).out.partition("\n")[2]
+    assert Path("answer.jpg").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/pipelines.md"])
+def test_the_examples_of_pipelines_run(page):
+    blocks = [block[3] for block in FENCE.finditer((ROOT / page).read_text()) if block[1] == "py"]
+    assert blocks
+    exec("\n".join(blocks), {})

@@ -52,6 +52,17 @@ def whole_message(error: BaseException) -> str:
 @contextmanager
 def quietly(name: str) -> Iterator[None]:
     """Silence the library's reports, and turn its failures into ours."""
+    with silenced():
+        try:
+            yield
+        except MatloomError:
+            raise
+        except Exception as error:
+            raise _failure(name, error) from error
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
     from transformers.utils import logging as log
 
     verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
@@ -66,10 +77,6 @@ def quietly(name: str) -> Iterator[None]:
         logger.setLevel(logging.ERROR)
     try:
         yield
-    except MatloomError:
-        raise
-    except Exception as error:
-        raise _failure(name, error) from error
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)

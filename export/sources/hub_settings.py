@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from matloom.data.description import Description
-from matloom.data.pretrained import CONFIG_FILE, FILE_NAME, TOKENIZER_FILE, Pretrained
-
-#: Entries that say where the model lay, or how it was fetched. A bundle is passed on to others.
-_LOCAL_ENTRIES = ("_name_or_path", "name_or_path", "is_local", "local_files_only")
+from matloom.data.pretrained import CONFIG_FILE, FILE_NAME, TOKENIZER_FILE, Pretrained, portable
 
 
 def with_settings(
@@ -30,7 +27,7 @@ def with_settings(
         files.pop(TOKENIZER_FILE, None)
     for name in files:
         if name.endswith(CONFIG_FILE):
-            files[name] = json.dumps(json.loads(files[name], object_hook=_portable), sort_keys=True)
+            files[name] = portable(files[name])
     return replace(description, pretrained=Pretrained(kind, main_input, files, mask_token))
 
 
@@ -39,11 +36,3 @@ def _saved(part: Any) -> dict[str, str]:
         part.save_pretrained(folder)
         kept = [path for path in sorted(Path(folder).iterdir()) if FILE_NAME.fullmatch(path.name)]
         return {path.name: path.read_text(encoding="utf-8") for path in kept}
-
-
-def _portable(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in settings.items()
-        if key not in _LOCAL_ENTRIES and not (key.endswith("_file") and isinstance(value, str))
-    }

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         TextTable("", ("job", "ready", "with"), rows),
         *("\n".join([*causes, f"  {remedy}"]) for remedy, causes in problems.items()),
         f"USB serial ports: {', '.join(f'{k} ({v})' for k, v in ports.items()) or 'none'}\n"
-        f"Built simulators and bitstreams: {cache_folder()}",
+        f"Exported models, built simulators and bitstreams: {cache_folder()}",
     )
 
 

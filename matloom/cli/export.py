@@ -89,6 +89,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from . import summary
+
     checkpoint = (args.weights or "").rpartition(":")[0]  # if it is given as FILE:KEY
     check_output(args.output, args.model, args.weights, checkpoint, args.calibrate, args.labels)
     note("Loading, capturing and calibrating the model")
@@ -100,10 +102,7 @@ def run(args: argparse.Namespace) -> None:
         **{name: getattr(args, name) for name in _OPTIONS},
     )
     bundle.save(args.output)
-    figures = {
-        "bundle": str(args.output.absolute()),
-        "bytes": (written := args.output.stat().st_size),
-        "inputs": {spec.name: spec.shape for spec in bundle.graph.inputs},
-        "repairs": bundle.repairs,
-    }
-    show(args, figures, bundle, f"Wrote {size_text(written)} to {args.output}.")
+    written = args.output.stat().st_size
+    figures = {"bundle": str(args.output.absolute()), "bytes": written} | summary.figures_of(bundle)
+    text = summary.paragraphs(figures)
+    show(args, figures, *text, f"Wrote {size_text(written)} to {args.output}.")

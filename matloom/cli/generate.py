@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from . import options, tables
 from .output import note, progress, show, without_controls
 
 if TYPE_CHECKING:
+    from matloom.tasks.cores import FittedNet
     from matloom.tasks.generate_options import Options
     from matloom.tasks.prompts import Prompt, PromptReader
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_bundle(parser)
+    options.add_bundle_or_name(parser)
     prompt = parser.add_argument(
         "prompt", metavar="[PROMPT]", help="the text to continue, to answer or to translate"
     )
@@ -97,10 +99,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from dataclasses import asdict
 
+    from matloom.tasks.bundles import bundle_of
+    from matloom.tasks.cores import FittedNet
     from matloom.tasks.prompts import PromptReader, count_answers
 
     args.chat = args.chat or args.system is not None
-    bundle, choices = matloom.load(args.bundle), _options(args)
+    choices = _options(args)
+    bundle = bundle_of(args.bundle, trust=args.trust, note=note)
     # Check before an upload, which can take minutes.
     reader = PromptReader(bundle, trust=args.trust)
     prompts = _prompts(args, reader)
@@ -108,18 +113,17 @@ def run(args: argparse.Namespace) -> None:
         choices.request(reader, prompts[0], 0)
     _check_subtitles(args, prompts)
     _give_hints(args, reader)
-    with matloom.connect(args.on, args.arch, waveform=args.waveform) as device:
-        net = device.load(bundle, out_of_range=args.out_of_range)
+    with FittedNet(bundle, args.on, args.arch, **options.of_loading(args)) as fitted:
         if prompts is None:
-            figures = _converse(args, net, reader, choices)
+            figures = _converse(args, fitted, reader, choices)
         elif args.prompts or count_answers(prompts) > 1 or (args.input and args.input.is_dir()):
-            figures = _several(args, net, reader, prompts, choices)
+            figures = fitted.do(lambda net: _several(args, net, reader, prompts, choices))
         else:
             if not (args.json or args.chat or reader.model.source):
                 print(args.prompt, end="", flush=True)
-            figures = _one(args, net, reader, prompts, choices)
+            figures = _one(args, fitted, reader, prompts, choices)
     if args.json:
-        show(args, figures | asdict(net.stats))
+        show(args, figures | asdict(fitted.net.stats))
 
 
 def _options(args: argparse.Namespace) -> "Options":
@@ -180,7 +184,7 @@ def _give_hints(args: argparse.Namespace, reader: "PromptReader") -> None:
 
 def _one(
     args: argparse.Namespace,
-    net: matloom.Net,
+    fitted: "FittedNet",
     reader: "PromptReader",
     prompts: "list[Prompt]",
     choices: "Options",
@@ -188,9 +192,14 @@ def _one(
     """Print one text as it comes."""
     from matloom.tasks.generate import Generation, TokenStream
 
-    stream, text = TokenStream(Generation(net, reader, prompts, choices)), ""
+    def begin(net: matloom.Net) -> tuple[TokenStream, list[Any]]:
+        """By the first piece, the core has shown that it has room for the text."""
+        stream = TokenStream(Generation(net, reader, prompts, choices))
+        return stream, list(islice(stream, 1))
+
+    (stream, first), text = fitted.do(begin), ""
     is_timed, printed = choices.wants_timestamps(reader), 0
-    for piece in stream:
+    for piece in chain(first, stream):
         piece = piece if isinstance(piece, str) else f" {piece}"
         shown = piece.lstrip() if reader.model.source and not text else piece
         if is_timed:
@@ -242,7 +251,7 @@ def _several(
 
 
 def _converse(
-    args: argparse.Namespace, net: matloom.Net, reader: "PromptReader", choices: "Options"
+    args: argparse.Namespace, fitted: "FittedNet", reader: "PromptReader", choices: "Options"
 ) -> dict[str, Any]:
     from matloom.tasks.prompts import message, opening
 
@@ -250,7 +259,7 @@ def _converse(
     for line in _typed_lines():
         messages.append(message("user", line))
         prompts = reader.conversations([messages], args.tokens)
-        answers.append(_one(args, net, reader, prompts, choices))
+        answers.append(_one(args, fitted, reader, prompts, choices))
         messages.append(message("assistant", answers[-1]["text"]))
     last = answers[-1] if answers else {"text": "", "stop_reason": None}
     tokens = sum(answer["tokens"] for answer in answers)

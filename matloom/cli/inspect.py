@@ -10,7 +10,7 @@ from matloom.spec.core import isa
 from matloom.spec.core.arch import PRESETS, Arch, describe, resolve_arch
 from matloom.spec.core.machine import machine_of
 from matloom.support.errors import CapacityError, MatloomError
-from matloom.support.text_table import TextTable, size_text
+from matloom.support.text_table import TextTable, duration_text, size_text
 
 from . import fabric, options
 from .output import progress, show
@@ -108,8 +108,8 @@ def _layer_table(title: str, by_layer: dict[str, "LayerForecast"], arch: Arch) -
             f"{layer.macs / (layer.cycles * arch.cells):.0%}"
             if layer.macs and layer.cycles
             else None,
-            _duration(layer.cycles and layer.cycles / (arch.clock_mhz * 1e6)),
-            _duration(link.seconds(layer.weight_bytes)),
+            duration_text(layer.cycles and layer.cycles / (arch.clock_mhz * 1e6)),
+            duration_text(link.seconds(layer.weight_bytes)),
         )
         for module, layer in by_layer.items()
     ]
@@ -123,7 +123,8 @@ def _core_table(cores: dict[str, dict[str, Any]]) -> TextTable:
         cells: list[object] = [None] * 7
         if core["fits"]:
             times = (
-                _duration(core[f"{part}_seconds"]) for part in ("latency", "link", "call", "upload")
+                duration_text(core[f"{part}_seconds"])
+                for part in ("latency", "link", "call", "upload")
             )
             cells = [
                 size_text(core["memory_bytes"]),
@@ -145,10 +146,3 @@ def _core_table(cores: dict[str, dict[str, Any]]) -> TextTable:
     )
     title = "Cores. A call takes the core's latency and the link's time. Weights are uploaded once."
     return TextTable(title, header, rows)
-
-
-def _duration(seconds: float | None) -> str | None:
-    if not seconds:
-        return None
-    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
-    return f"{seconds / size:,.1f} {unit}"

@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from matloom.spec.core.arch import PRESETS
 
@@ -47,6 +48,11 @@ def add_out_of_range(parser: argparse.ArgumentParser) -> None:
         help="whether answers that are measured to be wrong stop the command, or are given with a "
         "warning (default: error)",
     )
+
+
+def of_loading(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords of `FittedNet`, from those of `add_device` and `add_out_of_range`."""
+    return {"waveform": args.waveform, "out_of_range": args.out_of_range}
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

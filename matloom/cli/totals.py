@@ -47,5 +47,11 @@ class CommandTotals:
         facts["computed on the host"] = ", ".join(self.host_ops) or "nothing"
         return facts
 
+    def sentence(self) -> str:
+        """Say in one line what computed the answers."""
+        cycles = "" if self.cycles is None else f", in {self.cycles:,} cycles"
+        on_host = f" The host computed {', '.join(self.host_ops)}." if self.host_ops else ""
+        return f"Ran on {self.target}, as {describe(self.arch)}{cycles}.{on_host}"
+
     def table(self) -> TextTable:
         return TextTable("", (), list(self.facts().items()))

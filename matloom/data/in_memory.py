@@ -22,7 +22,7 @@ _SAMPLES_KEYS = ("array", "raw")
 
 def is_sample(value: Any, description: Description) -> bool:
     """Tell one text, pair, path, picture or recording from a batch of the model's own inputs."""
-    if isinstance(value, str | os.PathLike) or _is_pair(value) or _is_pillow(value):
+    if isinstance(value, str | os.PathLike) or is_pair(value) or is_pillow(value):
         return True
     if description.sound is not None:
         is_mapping = isinstance(value, Mapping) and "sampling_rate" in value
@@ -50,7 +50,7 @@ def dataset_of(given: Iterable[Any], description: Description) -> Dataset:
         return pictures.with_other_sizes(Dataset("pictures", parts, _place), recipe)
     assert description.sound is not None
     rate = description.sound["sampling_rate"]
-    recordings = {_place(n): _recording(x, rate, _place(n)) for n, x in enumerate(samples)}
+    recordings = {_place(n): recording_of(x, rate, _place(n)) for n, x in enumerate(samples)}
     return sound.features(recordings, description.sound)
 
 
@@ -68,24 +68,24 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _is_pair(value: Any) -> bool:
+def is_pair(value: Any) -> bool:
     is_two = isinstance(value, list | tuple) and len(value) == 2
     return is_two and all(isinstance(part, str) for part in value)
 
 
-def _is_pillow(value: Any) -> bool:
+def is_pillow(value: Any) -> bool:
     return hasattr(value, "getbands")
 
 
 def _texts(samples: list[Any], pairs: bool | None) -> dict[str, Sample]:
     """Drop blank texts and trailing white space, as the lines of a file lose them."""
-    are_pairs = _is_pair(samples[0])
+    are_pairs = is_pair(samples[0])
     if pairs is not None and pairs != are_pairs:
         wanted = "pairs of texts, such as (query, passage)" if pairs else "single texts"
         raise MatloomError(f"The model takes {wanted}. Give it a list of those.")
     texts: dict[str, Sample] = {}
     for number, sample in enumerate(samples):
-        if not (_is_pair(sample) if are_pairs else isinstance(sample, str)):
+        if not (is_pair(sample) if are_pairs else isinstance(sample, str)):
             raise _unlike(number, sample)
         if are_pairs:
             texts[f"pair {number}"] = sample[0].rstrip(), sample[1].rstrip()
@@ -99,12 +99,12 @@ def _texts(samples: list[Any], pairs: bool | None) -> dict[str, Sample]:
 def _picture(sample: Any) -> Any:
     from PIL import Image
 
-    if not (_is_pillow(sample) or is_array(sample)):
+    if not (is_pillow(sample) or is_array(sample)):
         raise MatloomError(f"{sample!r:.60} is not a picture. Give pictures, or their paths.")
-    return sample if _is_pillow(sample) else Image.fromarray(as_array(sample))
+    return sample if is_pillow(sample) else Image.fromarray(as_array(sample))
 
 
-def _recording(sample: Any, rate: int, place: str) -> Array:
+def recording_of(sample: Any, rate: int, place: str) -> Array:
     """A bare array is at the model's rate. Signed integers span their type's range."""
     import soxr
 

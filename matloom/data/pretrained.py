@@ -1,13 +1,17 @@
 """The small files of a Hugging Face folder, which a bundle keeps for transformers' pipelines."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 #: The files that are kept: settings, vocabularies and templates. None has a folder, or holds code.
 FILE_NAME = re.compile(r"[a-z_]+\.(json|txt|jinja)")
 CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
+#: Entries that say where the model lay, or how it was fetched.
+_LOCAL_ENTRIES = ("_name_or_path", "name_or_path", "is_local", "local_files_only")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,19 @@ class Pretrained:
                 raise ValueError(f"{name!r:.40} is not a file of settings")
         if CONFIG_FILE not in self.files:
             raise ValueError(f"it has no {CONFIG_FILE}")
+
+
+def portable(settings: str) -> str:
+    """Return a file of settings with no entry that names a path. Bundles are passed on."""
+
+    def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in entries.items()
+            if key not in _LOCAL_ENTRIES and not (key.endswith("_file") and isinstance(value, str))
+        }
+
+    return json.dumps(json.loads(settings, object_hook=without_paths), sort_keys=True)
 
 
 def split_reference(reference: str) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +29,30 @@ Source = PathLike | Sequence[PathLike]
 Unpickle = Callable[[Path], Any]
 
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
-_ARRAYS = (".npy", ".npz", ".safetensors", *PICKLES)
+ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", *PICKLES)
 _TABLES = (*table.SUFFIXES, ".txt", ".dat")
 _MASK = "attention_mask"
 _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
+@dataclass(frozen=True)
+class GivenTexts:
+    """Texts that are in no file, by their places, and what the user knows them as."""
+
+    texts: Mapping[str, Sample]
+    source: str
+
+    def __str__(self) -> str:
+        return self.source
+
+
 def read_input(
-    source: Source, description: Description, unpickle: Unpickle | None = None
+    source: Source | GivenTexts, description: Description, unpickle: Unpickle | None = None
 ) -> Dataset:
     """Read samples for a bundle. Arrays of .npy and .safetensors files are mapped, read-only."""
+    if isinstance(source, GivenTexts):
+        assert description.tokenizer
+        return tokenized(source.texts, description.tokenizer, str(source))
     return _read(source, description, description.columns, unpickle)
 
 
@@ -65,7 +79,7 @@ def _read(
     if path.is_dir():
         _refuse_options(file)
         return _read_folder(path, description)
-    if file.suffix in _ARRAYS:
+    if file.suffix in ARRAY_SUFFIXES:
         _refuse_options(file)
         return Dataset("arrays", [_read_arrays(path, unpickle)], lambda n: f"{path.name}[{n}]")
     if file.suffix in _OTHER_WORKBOOKS:

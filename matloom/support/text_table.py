@@ -61,3 +61,10 @@ def size_text(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def duration_text(seconds: float | None) -> str | None:
+    if not seconds:
+        return None
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    return f"{seconds / size:,.1f} {unit}"

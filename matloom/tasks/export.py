@@ -107,7 +107,8 @@ def export_model(
     keeps_own_recipe = own and own.pictures and mean is None and std is None
     if not keeps_own_recipe and (recipe := stated_recipe(loaded.model, picture_size, mean, std)):
         task = task or (own.task if own else None)
-        description = replace(description, pictures=recipe)
+        # A pipeline would prepare pictures as the model's own processor does.
+        description = replace(description, pictures=recipe, pretrained=None)
     description = detectors.with_stated_task(description, task)
     _warn_if_it_cannot_generate(description)
     data = prepare(calibration, loaded.model, description, batch_size, trust)

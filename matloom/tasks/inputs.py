@@ -10,7 +10,7 @@ import numpy as np
 
 from matloom.data.dataset import Data, Dataset
 from matloom.data.description import Description
-from matloom.data.samples import Source, as_arguments, read_input
+from matloom.data.samples import GivenTexts, Source, as_arguments, read_input
 from matloom.host.chunks import takes_steps
 from matloom.reference.pickles import read_pickle
 from matloom.spec.model.bundle import DECODER_IDS, Bundle
@@ -28,7 +28,10 @@ class BundleInputs:
 
 
 def read_inputs(
-    source: Source, bundle: Bundle, trust: bool, answer: Callable[[Arrays], Arrays] | None = None
+    source: Source | GivenTexts,
+    bundle: Bundle,
+    trust: bool,
+    answer: Callable[[Arrays], Arrays] | None = None,
 ) -> BundleInputs:
     """Read a file, and check that the bundle takes its shapes.
 
@@ -61,7 +64,7 @@ def _has_input_offsets(graph: Graph) -> bool:
 
 
 def _by_name(
-    source: Source, data: Data, graph: Graph, answer: Callable[[Arrays], Arrays] | None
+    source: object, data: Data, graph: Graph, answer: Callable[[Arrays], Arrays] | None
 ) -> Arrays:
     names = [spec.name for spec in graph.inputs]
     is_whole = DECODER_IDS in data if isinstance(data, dict) else isinstance(data, tuple)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from matloom.data.description import Description
 from matloom.data.limits import PathLike
-from matloom.data.samples import Source
+from matloom.data.samples import GivenTexts, Source
 from matloom.host import spreadsheet
 from matloom.host.chunks import Chunks, SelectedChunks
 from matloom.host.driver import Net
@@ -76,7 +76,7 @@ class FileRun:
     def __init__(
         self,
         bundle: Bundle,
-        data: Source,
+        data: Source | GivenTexts,
         output: PathLike | None,
         *,
         top: int | None,
@@ -85,7 +85,9 @@ class FileRun:
         trust: bool,
     ) -> None:
         files: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
-        if not files or not all(isinstance(file, str | os.PathLike) for file in files):
+        if isinstance(data, GivenTexts):
+            files = []
+        elif not files or not all(isinstance(file, str | os.PathLike) for file in files):
             raise MatloomError("run takes a path, or a list of paths. For arrays, call the net.")
         if top is not None and not (isinstance(top, int) and top > 0):
             raise MatloomError(f"top must be a whole number of 1 or more, not {top!r}.")
@@ -161,6 +163,7 @@ class FileRun:
         The whole input runs before a `RangeError`, so that it has every wrong sample. No file is
         written then.
         """
+        self.stats = Stats()
         with gathering(self._output, self.samples) as results:
             wrong: list[Wrong] = []
             for start, size, chunks, chunk in self._chunks():
@@ -169,7 +172,7 @@ class FileRun:
                 if not start:
                     self._check_answerable(results.by_sample(self._wanted[0]).shape)
                 wrong += [each._replace(sample=start + each.sample) for each in found]
-                self.stats = _added(self.stats, net.stats, net.arch.cells)
+                self.stats = added_stats(self.stats, net.stats, net.arch.cells)
                 progress(size)
             if wrong:
                 net.report(wrong, results.mapped(), self.place)
@@ -234,7 +237,7 @@ class _Numbers(Sequence[str]):
         return list(map(str, found)) if isinstance(found, range) else str(found)
 
 
-def _added(total: Stats, call: Stats, cells: int) -> Stats:
+def added_stats(total: Stats, call: Stats, cells: int) -> Stats:
     macs = total.macs + call.macs
     cycles = None if call.cycles is None else (total.cycles or 0) + call.cycles
     counters = Counter(total.counters)

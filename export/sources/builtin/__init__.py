@@ -55,9 +55,11 @@ def _texts(description: Description, tokenizer: Tokenizer, which: str) -> Sequen
     mask = description.pretrained and description.pretrained.mask_token
     if mask and description.task == "fill-mask":
         return [_with_mask(text, mask, place) for place, text in enumerate(texts)]
-    # A classifier's folder does not say whether it was trained on single texts or on pairs.
-    may_take_pairs = description.task == "text-classification" and tokenizer.takes_pairs
-    return [*texts, *pairs] if may_take_pairs else list(texts)
+    # A classifier's folder does not say whether it was trained on single texts or on pairs. Half
+    # of the single texts are enough for its few outputs, and make its export quicker.
+    if description.task == "text-classification" and tokenizer.takes_pairs:
+        return [*texts[::2], *pairs] if which == CALIBRATION else [*texts, *pairs]
+    return texts
 
 
 def _with_mask(text: str, mask: str, place: int) -> str:

@@ -1,0 +1,1 @@
+"""transformers' pipelines with a net as their model, and the answers that `run` gives."""
