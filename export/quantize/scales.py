@@ -108,8 +108,10 @@ class Scales:
         step, uniform = 1 / abs(first["gain"].item()), self._uniform(group, HEADROOM)
         if others or first["bias"].any():  # A value on the grid, or halfway, must stay there.
             return float(step * power_above(uniform / step))
-        # The host can round an input to the grid itself.
-        return step if all(source.op == "quantize" for source in group.sources) else uniform
+        # With an odd number of codes to a step, no code lies across the border of two levels. With
+        # one more than a multiple of 4, an input's tie also goes to the even level.
+        codes = (step // uniform - 1) // 4 * 4 + 1
+        return step / codes if codes > 0 else uniform
 
     def _for_mean(self, centring: Value, uniform: float) -> float:
         """Return a scale that holds the mean of equal codes exactly: a norm magnifies any rest."""
