@@ -1,22 +1,30 @@
-"""Measure generation on the ECPIX-5, without simulating its RTL.
+"""Measure generation on the ECPIX-5.
 
-    python scripts/measure_generation.py JOB ... [--folder DIR] [--tokens N]
+    python scripts/measure_generation.py JOB ... [--folder DIR] [--tokens N] [--rtl]
 
-The emulator runs each pass, and the scheduler's estimate gives its cycles. The bundles are those of
-measure_pretrained.py, whose jobs that end in _speed count single passes on the RTL.
+The emulator runs each pass, and the scheduler's estimate gives its cycles. With --rtl, the passes
+that a job's figure rests on most are run again on the RTL, which takes minutes for each. The
+bundles are those of measure_pretrained.py.
 """
 
 import argparse
 import difflib
 import re
+import resource
+import time
+from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 import matloom
 from matloom.host.transport.runner import Runner
+from matloom.spec.core import isa
 
-BOARD = "ecpix5-85f"
+BOARD = {"preset": "ecpix5-85f", "clock_mhz": 130}
+HERTZ = BOARD["clock_mhz"] * 1e6
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = (
     "How do airplanes stay in the air?",
     "What should I pack for a week in Norway?",
@@ -45,23 +53,52 @@ REQUESTS = ("Correct the spelling of this paragraph:\n\n", "Repeat this paragrap
 
 
 class Clock:
-    """Adds up the estimated seconds of all programs that run."""
+    """Lists the programs that run, and can run one again on the RTL."""
 
-    def __init__(self):
-        self.seconds, execute = 0.0, Runner.execute
+    def __init__(self, uses_the_rtl):
+        self.programs, self._uses_the_rtl, self._inputs = [], uses_the_rtl, {}
+        execute = Runner.execute
 
-        def timed(runner, program, *rest):
-            self.seconds += program.estimated_cycles / (runner.port.arch.clock_mhz * 1e6)
+        def listed(runner, program, *rest):
+            self._emulator = runner.port
+            self._inputs[program] = runner.port.read(program.upload_address, program.upload_bytes)
+            self.programs.append(program)
             return execute(runner, program, *rest)
 
-        Runner.execute = timed
+        Runner.execute = listed
 
-    def after_the_first_token(self, stream):
-        """Return the tokens that follow the first, and their seconds."""
-        next(stream)
-        tokens, start = stream.tokens, self.seconds
-        list(stream)
-        return stream.tokens - tokens, self.seconds - start
+    def during(self, work):
+        """Return the programs that it takes to go through an iterator."""
+        start = len(self.programs)
+        list(work)
+        return self.programs[start:]
+
+    def confirm(self, programs):
+        """Run the program that takes most of the time of these on the RTL and on the emulator."""
+        if not self._uses_the_rtl:
+            return
+        counts, emulator = Counter(programs), self._emulator
+        program = max(counts, key=lambda each: counts[each] * each.estimated_cycles)
+        emulator.write(program.address, program.code)
+        emulator.write(program.upload_address, self._inputs[program])
+        with matloom.connect("verilator", BOARD) as device:
+            rtl, used = device._runner.port, program.placement.end
+            rtl.write(0, emulator.read(0, used))
+            rtl.write(program.address, program.code)
+            limit = 2 * program.estimated_cycles
+            emulator.run(program.address, limit)
+            cycles = rtl.run(program.address, limit).counters[isa.Counter.CYCLES]
+            is_equal = rtl.read(0, used) == emulator.read(0, used)
+        print(
+            f"on the RTL: {cycles:,} cycles for an estimated {program.estimated_cycles:,}, in a "
+            f"program that ran {counts[program]} times and took "
+            f"{counts[program] * seconds([program]) / seconds(programs):.0%} of the time; "
+            f"its memory {'equals' if is_equal else 'DIFFERS FROM'} the emulator's"
+        )
+
+
+def seconds(programs):
+    return sum(program.estimated_cycles for program in programs) / HERTZ
 
 
 def pretrained():
@@ -78,9 +115,17 @@ def smol(folder):
 
 
 def chat_speed(net, texts, tokens):
-    answers = (matloom.generate(net, [{"role": "user", "content": x}], tokens) for x in texts)
-    counts, seconds = np.array(list(map(CLOCK.after_the_first_token, answers))).T
-    print(f"{counts.sum() / seconds.sum():.2f} tokens/s; each: {np.round(counts / seconds, 1)}")
+    """Each answer is timed from its first token."""
+    counts, times, programs = [], [], []
+    for text in texts:
+        stream = matloom.generate(net, [{"role": "user", "content": text}], tokens)
+        next(stream)
+        before, own = stream.tokens, CLOCK.during(stream)
+        counts.append(stream.tokens - before)
+        times.append(seconds(own))
+        programs += own
+    print(f"{sum(counts) / sum(times):.2f} tokens/s; each: {np.divide(counts, times).round(1)}")
+    CLOCK.confirm(programs)
 
 
 def questions(folder, tokens):
@@ -94,16 +139,61 @@ def quotations(folder, tokens):
 def many_prompts(folder, tokens):
     lines = (Path(__file__).parents[1] / "examples" / "sentences.txt").read_text().splitlines()
     starts = [" ".join(line.split()[:2]) for line in lines[:16]]
-    net, start = smol(folder), CLOCK.seconds
-    count = sum(each.tokens for each in matloom.generate_all(net, starts, tokens))
-    print(f"{count / (CLOCK.seconds - start):.1f} tokens/s in all, with the prompts' pass")
+    net = smol(folder)
+    for most, drafts in ((tokens, True), (1, False), (2, False)):
+        start, kept = len(CLOCK.programs), net.kept
+        count = sum(each.tokens for each in matloom.generate_all(net, starts, most, drafts=drafts))
+        # The first program of a new cache clears it.
+        programs = CLOCK.programs[start + (net.kept is not kept) :]
+        if drafts:
+            print(
+                f"{count} tokens, with the prompts' pass: {count / seconds(programs):.1f} a second"
+            )
+        elif most == 1:
+            of_the_prompts = len(programs)
+    step = programs[of_the_prompts:]
+    print(f"their second tokens, with no drafts: {len(starts) / seconds(step):.1f} a second")
+    CLOCK.confirm(step)
 
 
 def long_prompt(folder, tokens):
-    net, start = smol(folder), CLOCK.seconds
-    stream = matloom.generate(net, list(range(1000, 2000)), 2, stop=(), drafts=False)
-    _, seconds = CLOCK.after_the_first_token(stream)
-    print(f"the prompt: {CLOCK.seconds - start - seconds:.2f} s; then {1 / seconds:.2f} tokens/s")
+    net, start = smol(folder), time.process_time()
+    stream = matloom.generate(net, list(range(1000, 2000)), 5, stop=(), drafts=False)
+    prompt, times = CLOCK.during(islice(stream, 1)), [time.process_time()]
+    for _ in range(4):
+        token = CLOCK.during(islice(stream, 1))
+        times.append(time.process_time())
+    print(f"the prompt: {seconds(prompt):.2f} s; then {1 / seconds(token):.2f} tokens/s")
+    print(
+        f"emu: the prompt {times[0] - start:.1f} CPU s; its next tokens {np.diff(times).round(2)}"
+    )
+    print(f"at most {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+    CLOCK.confirm(token)
+    CLOCK.confirm(prompt)
+
+
+def emulator(folder, tokens):
+    stream = matloom.generate(smol(folder), list(range(1000, 1004)), 14, stop=(), drafts=False)
+    times = [time.process_time() for _ in stream]
+    print(f"emu: a token takes {np.median(np.diff(times)):.3f} CPU s")
+
+
+def pytorch(folder, tokens):
+    """Time the same model in float32 on one core."""
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    for length in (4, 1000):
+        ids, cache, times = torch.arange(1000, 1000 + length)[None], None, [time.process_time()]
+        for _ in range(9):
+            with torch.no_grad():
+                result = model(ids, past_key_values=cache, logits_to_keep=1)
+            ids, cache = result.logits.argmax(-1), result.past_key_values
+            times.append(time.process_time())
+        first, *later = np.diff(times)
+        print(f"a prompt of {length}: {first:.2f} s; then {1 / np.median(later):.1f} tokens/s")
 
 
 def beams(folder, tokens):
@@ -121,14 +211,17 @@ def beams(folder, tokens):
     same = sum(a.text.strip() == b.strip() for a, b in zip(ours, theirs, strict=True))
     print(f"transformers' text on {same} of {len(texts)}")
 
-    def seconds(width, most):
-        start = CLOCK.seconds
-        list(matloom.generate(net, texts[0], most, num_beams=width, drafts=False))
-        return CLOCK.seconds - start
+    for a, b in zip(ours, theirs, strict=True):
+        if a.text.strip() != b.strip():
+            print(f"  {a.text!r} for {b!r}")
 
-    seconds(4, 5)  # which makes and clears the cache
-    greedy, wide = (seconds(width, 5) - seconds(width, 1) for width in (1, 4))
-    print(f"a step of 4 beams takes {wide / greedy:.2f} times a greedy one")
+    def steps(width, most):
+        return CLOCK.during(matloom.generate(net, texts[0], most, num_beams=width, drafts=False))
+
+    greedy, wide = (steps(width, 5)[len(steps(width, 1)) :] for width in (1, 4))
+    print(f"a step of 4 beams takes {seconds(wide) / seconds(greedy):.2f} times a greedy one")
+    CLOCK.confirm(greedy)
+    CLOCK.confirm(wide)
 
 
 def timestamps(folder, tokens):
@@ -158,7 +251,7 @@ def timestamps(folder, tokens):
     print(f"its segments within 0.2 s: {np.sum(np.round(errors, 2) <= 0.2)} of {len(theirs)}")
 
 
-JOBS = questions, quotations, many_prompts, long_prompt, beams, timestamps
+JOBS = questions, quotations, many_prompts, long_prompt, emulator, pytorch, beams, timestamps
 
 if __name__ == "__main__":
     by_name = {job.__name__: job for job in JOBS}
@@ -166,8 +259,9 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="+", choices=by_name)
     parser.add_argument("--folder", type=Path, default=Path("build/pretrained"))
     parser.add_argument("--tokens", type=int, default=48, help="most tokens of each answer")
+    parser.add_argument("--rtl", action="store_true", help="run the chief passes on the RTL too")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    CLOCK = Clock()
+    CLOCK = Clock(args.rtl)
     for chosen in args.jobs:
         by_name[chosen](args.folder, args.tokens)
