@@ -9,8 +9,10 @@ bundles are those of measure_pretrained.py.
 
 import argparse
 import difflib
+import json
 import re
 import resource
+import subprocess
 import time
 from collections import Counter
 from itertools import islice
@@ -178,22 +180,68 @@ def emulator(folder, tokens):
     print(f"emu: a token takes {np.median(np.diff(times)):.3f} CPU s")
 
 
-def pytorch(folder, tokens):
-    """Time the same model in float32 on one core."""
-    import torch
-    import transformers
+def llama_cpp(folder, tokens):
+    """Time the same model at 4 bits on one core. It needs llama.cpp's programs, and gguf."""
+    wide, narrow = folder / "smol-f32.gguf", folder / "smol-q4_0.gguf"
+    if not narrow.exists():
+        write_gguf(wide)
+        subprocess.run(
+            ["llama-quantize", wide, narrow, "Q4_0", "1"], check=True, capture_output=True
+        )
+        wide.unlink()
 
-    torch.set_num_threads(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    for length in (4, 1000):
-        ids, cache, times = torch.arange(1000, 1000 + length)[None], None, [time.process_time()]
-        for _ in range(9):
-            with torch.no_grad():
-                result = model(ids, past_key_values=cache, logits_to_keep=1)
-            ids, cache = result.logits.argmax(-1), result.past_key_values
-            times.append(time.process_time())
-        first, *later = np.diff(times)
-        print(f"a prompt of {length}: {first:.2f} s; then {1 / np.median(later):.1f} tokens/s")
+    # A shared machine slows the wall clock, so runs of different lengths give the CPU's seconds.
+    def cpu_seconds(prompt, new):
+        words = [
+            "llama-bench",
+            "-m",
+            narrow,
+            "-t",
+            1,
+            "-r",
+            1,
+            "--no-warmup",
+            "-p",
+            prompt,
+            "-n",
+            new,
+        ]
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+        subprocess.run(list(map(str, words)), check=True, capture_output=True)
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
+
+    start = cpu_seconds(0, 1)
+    print(f"llama.cpp: {128 / (cpu_seconds(0, 129) - start):.0f} tokens/s")
+    print(f"a prompt of 1,000 tokens: {cpu_seconds(1000, 0) - start:.1f} s")
+
+
+def write_gguf(path):
+    """Write SmolLM2 for timing alone: with no tokenizer, and its rotary pairs as they lie."""
+    import gguf
+    import huggingface_hub
+    import safetensors
+
+    config = json.loads(Path(huggingface_hub.hf_hub_download(SMOL, "config.json")).read_text())
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    weights = Path(huggingface_hub.hf_hub_download(SMOL, "model.safetensors")).read_bytes()
+    for name, tensor in safetensors.deserialize(weights):
+        # A bfloat16 is the upper half of a float32.
+        values = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
+        writer.add_tensor(names.get_name(name, [".weight"]), values.reshape(tensor["shape"]))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def beams(folder, tokens):
@@ -251,7 +299,7 @@ def timestamps(folder, tokens):
     print(f"its segments within 0.2 s: {np.sum(np.round(errors, 2) <= 0.2)} of {len(theirs)}")
 
 
-JOBS = questions, quotations, many_prompts, long_prompt, emulator, pytorch, beams, timestamps
+JOBS = questions, quotations, many_prompts, long_prompt, emulator, llama_cpp, beams, timestamps
 
 if __name__ == "__main__":
     by_name = {job.__name__: job for job in JOBS}
