@@ -7,7 +7,7 @@ import matloom
 from matloom.host.generate.cache import Entry, KVCache
 from matloom.host.generate.costs import Costs
 from matloom.host.generate.decoder import Decoder
-from matloom.host.generate.drafts import Drafter, Habits
+from matloom.host.generate.drafts import Drafter, Guess, Habits
 from matloom.host.generate.engine import TextEngine
 from matloom.host.generate.settings import Settings
 from matloom.host.generate.texts import TextRequest
@@ -207,6 +207,16 @@ def test_guesses_that_would_cost_more_than_they_save_are_left_out(net, steps):
     """Here a row's share of the link alone takes longer than all the weights."""
     list(matloom.generate(net, [5, 6, 5, 7, 5], 6))
     assert [len(entries) for entries in steps] == [5, 1, 1, 1, 1, 1]
+
+
+def test_unlikely_guesses_do_not_take_a_pass_past_sixteen_rows(net, steps, free_rows, monkeypatch):
+    for chance, rows in ((0.3, 16), (0.9, 20)):
+        monkeypatch.setattr(Drafter, "guesses", lambda *_, x=chance: iter([Guess(x, (7,))]))
+        engine = TextEngine(net, 8, texts=10)
+        for token in range(10):
+            engine.add(TextRequest([token], most=4))
+        engine.step()
+        assert len(steps[-1]) == rows
 
 
 def test_a_drafter_follows_a_quotation_and_gives_up_on_noise():

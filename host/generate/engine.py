@@ -17,7 +17,7 @@ from .cache import PAGE, EncoderInput, Entry, KVCache, TokenSequence
 from .decoder import Decoder, Prediction, SuspectLogits
 from .drafts import Drafter, Guess, Habits
 from .incremental import PassShape
-from .passes import MOST_ROWS, PassRow, padded_rows, window_over
+from .passes import MOST_ROWS, ROW_COUNTS, PassRow, padded_rows, window_over
 from .sampling import Choices
 from .sizing import MOST_TEXTS, decoder_for
 from .steps import Steps
@@ -28,6 +28,9 @@ from .whole_texts import whole_text_step
 _MOST_GUESSES = 15
 #: The share by which guesses must gain more, if their pass needs a new program.
 _NEW_SHAPE_COST = 0.03
+#: Past 16 rows a pass grows dearer for all of its texts, and a batch lasts as long as its slowest
+#: text. So further guesses need this chance. With any chance, drafts slowed 16 open-ended texts.
+_LIKELY = 0.6
 #: The best tokens after each row are remembered as the model's habits: at most so many.
 _HABITS_OF_A_ROW = 4
 
@@ -235,6 +238,8 @@ class TextEngine:
         each = (zip(self._guesses(running), repeat(running)) for running in self._running)
         merged = heapq.merge(*each, key=lambda pair: -pair[0].chance)
         guesses = list(islice(merged, max(spare, 0)))
+        while rows + len(guesses) > ROW_COUNTS[-1] and guesses and guesses[-1][0].chance < _LIKELY:
+            guesses.pop()
         chances = (guess.chance for guess, _ in guesses)
         tokens = list(accumulate(chances, initial=len(self._running)))
         sources = range(sum(running.sequences[0].source.length for running in self._running))

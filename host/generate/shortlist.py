@@ -27,7 +27,7 @@ from .steps import Room, Steps
 
 #: How many logits a shortlist keeps, and about how many groups its rounds have. A round costs the
 #: square of its groups. Each size takes programs of its own, so there are few.
-_GROUPS = {4: 48, 12: 64, 44: 160, 128: 256}
+_GROUPS = {4: 32, 12: 64, 44: 160, 128: 256}
 #: The largest logit of each group is found over so many parts of the matrix at a time.
 _PARTS = 8
 #: Times this, any total but zero saturates.
