@@ -11,7 +11,7 @@ The die has seven rows of 52 sites, in tiles of four:
     46  RAMs         four banks; the accumulators         other queues; five banks
     58  multipliers  the lanes; the end of columns 4-7    the last two cells; the lanes
     70  RAMs         a bank; tables; results; a bank      each lane's sums, results and table
-    82  RAMs         five banks                           six banks
+    82  RAMs         five banks                           the network's last queue; six banks
 """
 
 import re
@@ -139,9 +139,11 @@ def _winograd_16_by_16(netlist: Netlist) -> Sites:
     sites |= _rams(netlist, r"\.statistics\.", 70, (21, 34, 47))
     sites |= _activation_registers(netlist, no_weights)
     # Few sites are left, and the placer would put the halves of one queue at opposite edges.
-    free_sites = [_ram(row, site) for row in (22, 46) for site in range(12)]
+    # The bridge's queue lies by the DDR3's pins: from row 82 it held the core to 101 MHz. Only the
+    # network's clock is slow enough for that row.
+    free_sites = [_ram(row, site) for row in (46, 22) for site in range(12)]
     free_sites += [_ram(82, site) for site in range(4)]
-    queues = (r"^network\.", r"\.link\.", r"\.prefetcher\.", r"\.dma\.", r"^bridge\.")
+    queues = (r"^bridge\.", r"\.link\.", r"\.prefetcher\.", r"\.dma\.", r"\.inbox\.", r"\.outbox\.")
     names = [name for pattern in queues for name in _cells(netlist, "DP16KD", pattern)]
     return sites | dict(zip(names, free_sites, strict=False))
 
