@@ -8,7 +8,7 @@ from matloom.spec.core.machine import MAPPED, SERIAL, LinkSpec, ethernet_at
 ROUTED_PRESETS = frozenset(
     (
         *("ulx3s-85f", "ulx3s-45f", "ulx3s-25f", "ulx3s-12f", "ecpix5-85f", "icebreaker"),
-        *("tang-nano-9k", "tang-primer-20k"),
+        *("tang-nano-9k", "tang-primer-20k", "icesugar-pro", "icepi-zero", "colorlight-i9"),
     )
 )
 
