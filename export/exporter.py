@@ -29,7 +29,7 @@ from .checks.conditions import Condition, SizeTrials
 from .checks.fidelity import CallRules, call_rules
 from .checks.masking import find_masking
 from .checks.probes import Probes, arrays
-from .checks.tolerance import accuracy_record, check_tolerance, is_marginal, measure
+from .checks.tolerance import Measurement, accuracy_record, check_tolerance, is_marginal, measure
 from .decoders import with_decoder_inputs
 from .interface import Interface, conditions_first, describe
 from .options import ExportOptions
@@ -139,8 +139,9 @@ def export_model(
             checked = _check(captured, simplified)
             quantizer = _quantizer(captured, simplified, options, progress)
             plain, best = repaired(_Attempts(captured, simplified, checked, quantizer, options))
-            graph = _accepted(best, simplified, options)
-            accuracy = _accuracy(best, simplified, checked, options)
+            measurements = _checked_measurements(best, simplified, checked, options)
+            graph = _finished(best, measurements, simplified, options)
+    accuracy = accuracy_record(measurements[-1], is_held_back=bool(simplified.held_back))
     warn_if_uncached(graph, model)
     repairs = {} if best is plain else {REPAIRS: report.repairs(plain, best, timer)}
     return Bundle(graph, {**captured.metadata, **repairs, ACCURACY: accuracy})
@@ -285,26 +286,30 @@ class _Attempts:
         )
 
 
-def _accuracy(
+def _checked_measurements(
     attempt: Attempt, simplified: Simplified, checked: Checked, options: ExportOptions
-) -> str:
-    """Return the record of the bundle's accuracy, having checked any batches that are held back."""
-    graph, measurement = attempt.graph, attempt.measurement
+) -> list[Measurement]:
+    """Return that of the calibration and that of any held-back batches, if both are good enough."""
+    graph, measurements = attempt.graph, [attempt.measurement]
+    tolerance, blame = options.least_accuracy(graph), partial(report.blame, attempt)
+    check_tolerance(graph, attempt.measurement, tolerance, blame)
     if simplified.held_back:
-        measurement = measure(graph, simplified.held_back, checked.probes)
-        blame = partial(report.blame, attempt)
-        tolerance = options.least_accuracy(graph)
-        check_tolerance(graph, measurement, tolerance, blame, "samples that were held back")
-    return accuracy_record(measurement, is_held_back=bool(simplified.held_back))
+        measurements.append(measure(graph, simplified.held_back, checked.probes))
+        check_tolerance(graph, measurements[-1], tolerance, blame, "samples that were held back")
+    return measurements
 
 
-def _accepted(attempt: Attempt, simplified: Simplified, options: ExportOptions) -> Graph:
-    """Return the bundle's graph, if it is as accurate as the tolerance asks."""
-    graph, tolerance = attempt.graph, options.least_accuracy(attempt.graph)
-    check_tolerance(graph, attempt.measurement, tolerance, partial(report.blame, attempt))
+def _finished(
+    attempt: Attempt,
+    measurements: list[Measurement],
+    simplified: Simplified,
+    options: ExportOptions,
+) -> Graph:
+    """Return the bundle's graph, with what the driver needs to know of its accuracy and padding."""
+    graph = attempt.graph
     if simplified.keeps_state:
         return graph
     if options.weight_bits != 4:  # Their own error would hide that of the activations.
-        graph = replace(graph, marginal=is_marginal(graph, attempt.measurement))
+        graph = replace(graph, marginal=any(is_marginal(graph, each) for each in measurements))
     masking = find_masking(attempt.small, dict(simplified.smallest_and_largest[0]))
     return replace(graph, masking=masking)

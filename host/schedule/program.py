@@ -119,7 +119,8 @@ class Program:
 def _without_garbage_collection() -> Iterator[None]:
     """Planning makes many objects that all stay alive. Searching them takes a fifth of its time."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # If not, another thread may be about to turn it on again.
+        gc.disable()
     try:
         yield
     finally:
