@@ -36,6 +36,9 @@ def _plain(module: nn.Module) -> nn.Module:
         module._modules[name] = None if child is None else _plain(child)
     module.training = False
     make_rotary_traceable(module)
+    # YOLO's head compares each input's shape with the last, which would fix the batch size.
+    if {"dynamic", "anchors", "shape"} <= set(dir(module)):
+        module.dynamic = True
     # A cache of keys and values would be one more output for the core to compute and send.
     if getattr(getattr(module, "config", None), "use_cache", False):
         module.config.use_cache = False

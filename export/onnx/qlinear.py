@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import onnx
 
+from matloom.support.errors import MatloomError
+
 from .rewriting import Rewriting, attributes_of
 
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
@@ -74,8 +76,19 @@ class _Expansion(Rewriting):
                 # Only a product's operands may have several scales: by row, and by column.
                 operands = map(self._real, _triples(inputs[:end]), (-2, -1))
                 y, grid = self._plain(node, *operands), inputs[end : end + 2]
-        # With no scale for its result, QGemm gives real numbers.
-        return self.add("QuantizeLinear", y, *filter(None, grid)) if grid[0] else y
+        scale, zero = grid
+        if not scale:  # QGemm then gives real numbers.
+            return y
+        return self.add("QuantizeLinear", y, scale, zero or self._zero_like(node, inputs[2]))
+
+    def _zero_like(self, node: onnx.NodeProto, operands_zero: str) -> str:
+        """A result with no zero point has the type of the first operand."""
+        if (stored := self.constant(operands_zero)) is None:
+            raise MatloomError(
+                f"The ONNX operator {node.op_type} in {node.name or 'the model'} stores no zero "
+                "point that shows the type of its codes. Give its result a zero point."
+            )
+        return self.number(0, stored.dtype.type)
 
     def _convolution(self, node: onnx.NodeProto, inputs: list[str]) -> str:
         x, weight = _triples(inputs[:6])

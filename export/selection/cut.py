@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matloom.spec.model.selection import MEASURES, MOVES, OPERATORS, SELECTS, Selection
+from matloom.spec.model.selection import ITEM, MEASURES, MOVES, OPERATORS, SELECTS, Selection
 from matloom.support.errors import MatloomError
 
 from ..real.values import Array
 
 #: The host does a move itself, unless it would then download this many times the values.
 _MOST_GROWTH = 2
+_TRIED_SAMPLES = 3
+#: At one of these multiples of the candidates a threshold keeps none, and at another many.
+_TRIED_GAINS = (1, 0, -1, 1000)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,8 @@ def cut(
             chosen.add(step)
             wanted.update(step.reads)
     _add_moves(chosen, steps, outputs, real_sizes)
+    # A candidate is one tensor, and never all the results of an operator.
+    chosen -= {step for step in chosen if step.op == ITEM and makers[step.reads[0]] not in chosen}
 
     own = [step for step in steps if step in chosen]
     read = dict.fromkeys([*(name for step in own for name in step.reads), *outputs])
@@ -133,23 +138,30 @@ def with_samples_tried(
     selection: Selection, inputs: Mapping[str, Array], candidates: Sequence[Array]
 ) -> Selection:
     """Find whether each result has a row for each sample, which depends on that sample alone."""
-    count, random = selection.samples or 3, np.random.default_rng(0)
-    if not all(x.ndim for x in candidates):
+    first, *_ = inputs
+    inputs = {name: x for name, x in inputs.items() if name == first or selection.reads(name)}
+    rows = {x.shape[:1] for x in (*inputs.values(), *candidates)}
+    if len(rows) > 1 or () in rows:
         return selection
-    inputs = {name: np.atleast_1d(x) for name, x in inputs.items() if selection.reads(name)}
+    count, random = selection.samples or _TRIED_SAMPLES, np.random.default_rng(0)
     inputs = {name: x.take(range(count), 0, mode="wrap") for name, x in inputs.items()}
     candidates = [varied(x.take(range(count), 0, mode="wrap"), random) for x in candidates]
 
-    def results(places: list[int]) -> list[Array]:
+    def results(places: list[int], gain: float = 1) -> list[Array]:
         some = {name: x[places] for name, x in inputs.items()}
-        return selection(some, [x[places] for x in candidates])
+        return selection(some, [gain * x[places] for x in candidates])
 
     try:
-        together = results(list(range(count)))
-        for sample in range(count):
+        every = list(range(count))
+        together = results(every)
+        # A row for each box that is kept may be a row for each sample by chance.
+        for gain in _TRIED_GAINS:
+            if any(y.shape[:1] != (count,) for y in results(every, gain)):
+                return selection
+        for sample in every:
             places = [sample] * (selection.samples or 1)
             for alone, whole in zip(results(places), together, strict=True):
-                has_rows = whole.shape[:1] == (count,) and alone.shape[:1] == (len(places),)
+                has_rows = alone.shape[:1] == (len(places),)
                 if not (has_rows and np.array_equal(alone[0], whole[sample], equal_nan=True)):
                     return selection
     except MatloomError:  # The first axis does not hold samples.

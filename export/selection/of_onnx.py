@@ -91,8 +91,8 @@ def _split(
     inputs = {x.argument: values[x.name] for x in interface.inputs}
     candidates = [values[name] for name in found.candidates]
     wanted = [values[name] for name in program.outputs]
-    check_results(selection(inputs, candidates), wanted, _CLOSE)
     selection = replace(selection, samples=interface.fixed_batch)
+    check_results(selection(inputs, candidates), wanted, _CLOSE)
     return found.candidates, with_samples_tried(selection, inputs, candidates)
 
 

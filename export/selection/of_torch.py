@@ -54,11 +54,11 @@ def split_module(model: Any, capture: Capture) -> SplitModule | None:
     # torch breaks ties in no stated order.
     random = np.random.default_rng(0)
     candidates = [varied(x.float().numpy(), random) for x in wanted]
-    check_results(selection(inputs, candidates), run.results(found, candidates), _SAME)
 
     names = ["candidates"] + [f"candidates_{number}" for number in range(1, len(sources))]
     module = model if isinstance(model, nn.Module) else private_copy(model)
     selection = _with_sizes(selection, capture, run.program, sources, names)
+    check_results(selection(inputs, candidates), run.results(found, candidates), _SAME)
     selection = with_samples_tried(replace(selection, sources=sources), inputs, candidates)
     return SplitModule(until_selection(module, sources, names), selection)
 
@@ -125,12 +125,12 @@ class _Run:
 
     @property
     def real_sizes(self) -> dict[str, int]:
-        """A split's parts count as one value, so that the cut can pass it."""
+        """The several results of one operator count as one value, so that the cut can pass it."""
         sizes = {}
         for node, value in self.values.items():
             parts = value if isinstance(value, list | tuple) else [value]
-            if parts and all(map(_is_real, parts)):
-                sizes[node.name] = sum(part.numel() for part in parts)
+            if reals := list(filter(_is_real, parts)):
+                sizes[node.name] = sum(part.numel() for part in reals)
         return sizes
 
     def results(self, found: ModelCut, candidates: Sequence[Any]) -> list[Any]:

@@ -63,7 +63,7 @@ def find(
     if description.task == SEGMENTATION:
         is_last = description.pictures.layout == CHANNELS_LAST and outputs[0].ndim == 3
         return _segments(np.moveaxis(outputs[0], -1, 0) if is_last else outputs[0], labels, place)
-    prototypes = outputs[1] if outputs[1:] and outputs[1].ndim == 3 else np.zeros((0, 1, 1))
+    prototypes = outputs[1] if len(outputs) > 1 and outputs[1].ndim == 3 else np.zeros((0, 1, 1))
     if is_selected:
         boxes = _selected(outputs[0], len(prototypes))
     else:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from matloom.data import pictures, sound
+from matloom.data import detections, pictures, sound
 from matloom.data.description import Description
 from matloom.data.folders import files_of_kind, name_the_rest
 from matloom.data.recordings import read_recording
@@ -18,6 +18,7 @@ from matloom.host.driver import Net
 from matloom.host.ranges.measuring import Wrong
 from matloom.host.stats import Stats
 from matloom.spec.model.bundle import Bundle
+from matloom.spec.model.graph import named_outputs
 from matloom.support.errors import MatloomError
 from matloom.tasks.generate import generate
 from matloom.tasks.run import added_stats
@@ -47,6 +48,8 @@ def answered_task(bundle: Bundle, description: Description, has_classes: bool) -
                 "hf:facebook/bart-large-mnli. Leave it out to get this model's own classes."
             )
         return ZERO_SHOT
+    if detections.finds(description):
+        return description.task
     return offered[0] if offered and offered[0] in _ANSWERS else None
 
 
@@ -141,11 +144,24 @@ class AnswerRun:
     def _answerer(self, net: Net, compute: Any) -> Callable[[Any], list[Finding]]:
         if self._description.generation is not None:
             return partial(self._transcript, net)
+        if detections.finds(self._description):
+            return partial(self._found, net, compute)
         from .factory import pipeline
 
         pipe = pipeline(net, self._task)
         pipe.model.compute = compute
         return partial(_ANSWERS[self._task], self, pipe)
+
+    def _found(self, net: Net, compute: Any, file: Path) -> list[Finding]:
+        """Answer with a detector or a segmenter that is not one of transformers'."""
+        description, is_selected = self._description, net.bundle.selection is not None
+        assert description.pictures
+        picture = pictures.opened(file, description.pictures)
+        inputs = {net.bundle.graph.inputs[0].name: description.pictures(picture)[None]}
+        outputs = [y[0] if len(y) == 1 else y for _, y in named_outputs(compute(net, inputs))]
+        operators = self.stats.host_ops + detections.host_operators(description, is_selected)
+        self.stats = replace(self.stats, host_ops=operators)
+        return detections.find(outputs, description, (picture.height, picture.width), is_selected)
 
     def _transcript(self, net: Net, file: Path) -> list[Finding]:
         text = "".join(map(str, generate(net, file)))

@@ -35,13 +35,19 @@ class Watcher(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         name, operands = getattr(function, "__name__", ""), list(tensors_in([args, kwargs]))
         results = list(tensors_in(args[0] if name == "__setitem__" else result))
-        reads_shapes = name.startswith("new_") or name.endswith("_like")
-        if results and not reads_shapes and any(x in self._dependent for x in operands):
+        if results and any(x in self._dependent for x in _read(name, operands)):
             self._dependent.update({x: True for x in results})
             for place, x in enumerate(operands + results):
                 self._observe(CandidateCall(name, self._calls[name], place), x)
             self._calls[name] += 1
         return result
+
+
+def _read(function: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the operands whose values a function reads, and not just their shapes or types."""
+    if function.startswith("new_") or function.endswith("_like"):
+        return []
+    return operands[:1] if function == "to" or function.endswith("_as") else operands
 
 
 class _Complete(BaseException):

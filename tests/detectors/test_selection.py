@@ -11,6 +11,7 @@ from torch import nn
 
 import matloom
 from matloom import MatloomError
+from matloom.export.selection.cut import with_samples_tried
 from tests.export.onnx import onnx_files
 
 
@@ -21,14 +22,18 @@ class Ending(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.layer, self.ending = nn.Linear(4, 30), ending
+        self.dynamic, self.anchors, self.shape = False, None, None
 
     def forward(self, x):
-        return self.ending(self.layer(x).view(-1, 6, 5))
+        y = self.layer(x)
+        if self.dynamic or self.shape != y.shape:  # As YOLO does, it keeps a grid.
+            self.anchors, self.shape = torch.arange(30).type_as(y) + 0.5, y.shape
+        return self.ending((y + self.anchors / 100).view(-1, 6, 5))
 
 
 def best_places(y):
     """The ending of YOLOv10: the best places, and then the best classes among those."""
-    places = y.amax(-1).topk(3).indices.unsqueeze(-1)
+    places = y.max(-1).values.topk(3).indices.unsqueeze(-1)
     scores, order = y.gather(1, places.expand(-1, -1, 5)).flatten(1).topk(3)
     return {"scores": scores, "classes": order % 5, "places": places[..., 0].gather(1, order // 5)}
 
@@ -153,6 +158,25 @@ def test_suppression_in_an_onnx_file(tmp_path, suppression):
             net(X)
     assert len({len(theirs) for _, theirs in pairs}) > 1
     assert sum(np.array_equal(*pair) for pair in pairs) >= 18
+
+
+def test_one_box_that_is_kept_is_not_taken_for_a_row_for_each_sample(suppression):
+    boxes_and_scores = np.float32([[[0, 0, 5, 5, 1, -1]] * 6])
+    tried = with_samples_tried(suppression[1].selection, {"x": X[:1].numpy()}, [boxes_and_scores])
+    assert len(tried({"x": X[:1].numpy()}, [boxes_and_scores])[0]) == 1 and not tried.by_sample
+
+
+def test_candidates_may_have_lost_their_axis_of_samples(tmp_path):
+    nodes = [
+        node("MatMul", ["x", "w"], ["row"]),
+        node("Squeeze", ["row"], ["logits"]),
+        node("Sigmoid", ["logits"], ["scores"]),
+        node("TopK", ["scores", "k"], ["y", "places"], axis=0),
+    ]
+    path = onnx_files.from_nodes(tmp_path / "m.onnx", nodes, [1, 4], w=X[:6].numpy().T, k=[1])
+    with matloom.connect("emu") as device:
+        found = device.load(matloom.export_model(path, CALIBRATION))(X[:1].numpy())
+    np.testing.assert_allclose(found, onnx_files.run(path, X[:1])[0], atol=0.01, strict=True)
 
 
 def test_a_damaged_selection_is_refused(tmp_path, suppression):

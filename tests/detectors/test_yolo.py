@@ -3,18 +3,65 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import matloom
+from matloom.data.description import Description
+from matloom.data.detections import find
+from matloom.data.tables.file import TableFile
 from matloom.host.forecast import forecast
+from matloom.pipelines.answering import AnswerRun
 from matloom.spec.core.arch import PRESETS
 from matloom.spec.model.accuracy import decibels
 from matloom.support.errors import MatloomError
-from tests.detectors.networks import Yolo, crops, settled
+from tests.detectors.networks import TinyYolo, UNet, Yolo, crops, settled
 
 
 def accuracy(wanted, found):
     """About the mean, which is no signal."""
     return decibels(np.var(wanted), np.mean(np.square(found - wanted))).item()
+
+
+def exported(kind, folder, **options):
+    """Return a model, its bundle's description, and a wide picture that the calibration lacks."""
+    torch.manual_seed(0)
+    calibration = crops(8, 32, seed=0)
+    model = settled(kind(), calibration).requires_grad_(False)
+    pixels = (crops(1, 96, seed=1)[0, :, :60].permute(1, 2, 0) * 255).byte().numpy()
+    Image.fromarray(pixels).save(folder / "photo.png")
+    bundle = matloom.export_model(model, calibration, picture_size=32, mean=0, **options)
+    bundle.save(folder / "m.loom")
+    return model, Description.from_metadata(bundle.metadata), Image.fromarray(pixels)
+
+
+def wanted_answers(model, description, picture):
+    outputs = model(torch.tensor(description.pictures(picture))[None])
+    return find(outputs.numpy(), description, (picture.height, picture.width), False)
+
+
+def test_run_gives_a_detectors_boxes(cli, tmp_path):
+    options = {"task": "object-detection", "labels": ["cat", "dog", "bird"]}
+    wanted = wanted_answers(*exported(TinyYolo, tmp_path, **options))
+    printed = cli("run", tmp_path / "m.loom", tmp_path / "photo.png", "--json").json
+    (found,) = printed["answers"]
+    assert wanted and [each["label"] for each in found] == [each["label"] for each in wanted]
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours["box"] == pytest.approx(theirs["box"], abs=1)
+    assert "NonMaxSuppression" in str(printed)
+
+
+@pytest.mark.slow
+def test_a_unet_gives_masks_of_the_pictures_size(tmp_path):
+    parts = exported(lambda: UNet(3), tmp_path, task="image-segmentation")
+    wanted = {each["label"]: np.asarray(each["mask"]) for each in wanted_answers(*parts)}
+    bundle = matloom.load(tmp_path / "m.loom")
+    with matloom.connect("emu") as device:
+        job = AnswerRun(bundle, "image-segmentation", TableFile.of(tmp_path / "photo.png"))
+        (found,) = job.run(device.load(bundle)).answers
+    assert len(wanted) > 1 and [each["label"] for each in found] == list(wanted)
+    for each in found:
+        assert each["mask"].size == (96, 60)
+        assert np.mean(np.asarray(each["mask"]) == wanted[each["label"]]) > 0.98
 
 
 @pytest.fixture(scope="module")

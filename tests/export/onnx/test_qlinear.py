@@ -115,3 +115,13 @@ def test_a_layer_keeps_its_integer_weights(tmp_path, opset):
     imaged = layer_weights(read_onnx(path).contents.program)
     assert float_agreement(imaged["conv_quant.weight"], CONSTANTS["w1"]) > 35
     assert float_agreement(imaged["conv_quant.bias"], CONSTANTS["b1"]) > 35
+
+
+def test_a_result_with_no_zero_point_is_signed_as_its_operand_is(tmp_path):
+    nodes = [
+        node("QuantizeLinear", ["x", "s", "z"], ["a"]),
+        node("QLinearAdd", ["a", "s", "z", "a", "s", "z", "s"], ["b"], domain="com.microsoft"),
+        node("DequantizeLinear", ["b", "s"], ["y"]),
+    ]
+    path = from_nodes(tmp_path / "m.onnx", nodes, [2], s=np.float32(0.5), z=np.int8(0))
+    assert read_onnx(path).translated()(torch.tensor([1.0, -2.0])).tolist() == [2, -4]

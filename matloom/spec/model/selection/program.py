@@ -71,22 +71,23 @@ class Selection:
                 )
 
     def __call__(self, inputs: Mapping[str, Array], candidates: Sequence[Array]) -> list[Array]:
-        """Return the results, in the order of `refs(outputs)`."""
+        """Return the results, in the order of `refs(outputs)`. The first input has the samples."""
         values = {name: x for name, x in inputs.items() if self.reads(name)}
         values |= {candidate(number).name: x for number, x in enumerate(candidates)}
-        counts = {len(np.atleast_1d(x)) for x in candidates}
-        if self.samples is None or counts == {self.samples}:
+        if self.samples is None:
             return self._results(values)
-        return self._in_groups(values, self.samples)
+        count = len(next(iter(inputs.values())))
+        if count == self.samples:
+            return self._results(values)
+        return self._in_groups(values, count, self.samples)
 
-    def _in_groups(self, values: Mapping[str, Array], size: int) -> list[Array]:
+    def _in_groups(self, values: Mapping[str, Array], count: int, size: int) -> list[Array]:
         """Run any number of samples through steps that take `size`. The last group is filled."""
-        count, *others = {len(np.atleast_1d(x)) for x in values.values()}
         refusal = MatloomError(
             f"The model's last selection takes {size} sample{'s' * (size > 1)} at a time, and its "
             f"results have no row for each. Give {size} in each call, not {count}."
         )
-        if others or not count or not self.by_sample:
+        if not (self.by_sample and count and all(x.shape[:1] == (count,) for x in values.values())):
             raise refusal
         groups = []
         for start in range(0, count, size):
