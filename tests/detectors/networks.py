@@ -107,6 +107,7 @@ class TinyYolo(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.head = unit(3, 8, 3, 8), Head((8,), (8,), 3, bins=4)
+        nn.init.constant_(self.head.scores[0][-1].bias, -0.5)
 
     def forward(self, x):
         return self.head([self.body(x)])

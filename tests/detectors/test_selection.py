@@ -161,9 +161,10 @@ def test_suppression_in_an_onnx_file(tmp_path, suppression):
 
 
 def test_one_box_that_is_kept_is_not_taken_for_a_row_for_each_sample(suppression):
-    boxes_and_scores = np.float32([[[0, 0, 5, 5, 1, -1]] * 6])
-    tried = with_samples_tried(suppression[1].selection, {"x": X[:1].numpy()}, [boxes_and_scores])
-    assert len(tried({"x": X[:1].numpy()}, [boxes_and_scores])[0]) == 1 and not tried.by_sample
+    inputs, logits = {"x": X[:1].numpy()}, np.float32([[[1, -1]] + [[-1, -1]] * 5])
+    candidates = [np.float32([[[0, 0, 5, 5]] * 6]), logits]
+    tried = with_samples_tried(suppression[1].selection, inputs, candidates)
+    assert len(tried(inputs, candidates)[0]) == 1 and not tried.by_sample
 
 
 def test_candidates_may_have_lost_their_axis_of_samples(tmp_path):
