@@ -83,6 +83,17 @@ class EncoderModel(ServedModel):
                 refuse_far_too_long(text, self.tokenizer.max_length, f"{param}[{place}]")
         return self.tokenizer.rows(samples, cut=truncate)
 
+    def check_query(self, query: str) -> None:
+        """To cut a pair, the tokenizer joins each piece of one text to each piece of the other.
+
+        So only documents may be of any length.
+        """
+        if limit := self.tokenizer.max_length:
+            refuse_far_too_long(query, limit, "query")
+            if (length := len(self.tokenizer.ids(query))) > limit:
+                message = f"query has {length:,} tokens, and the model takes {limit:,}. Shorten it."
+                raise too_long(message, "query")
+
     def from_ids(self, texts: Sequence[Sequence[int]], param: str) -> list[Tokens]:
         """Take ids only if they show the model's own tokenizer. Clients often use OpenAI's."""
         marks = self.tokenizer.ids("")

@@ -152,6 +152,8 @@ def test_reranking_in_both_spellings(ranker_file):
         documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
         ours = client.ask("/v1/rerank", {"query": "a b", "documents": documents, "top_n": 2}).json
         raw = client.ask("/rerank", {"query": "a b", "texts": TEXTS, "raw_scores": True}).json
+        long = {"query": "a " * 40, "documents": ["b"], "truncate": True}
+        assert "query has 42 tokens" in client.ask("/v2/rerank", long).message
     assert ours["results"] == [
         {"index": n, "relevance_score": pytest.approx(scores[n]), "document": {"text": TEXTS[n]}}
         for n in order[:2]

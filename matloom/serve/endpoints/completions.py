@@ -51,7 +51,7 @@ class _SamplingFields(RequestFields):
     stream_options: _StreamOptions = _StreamOptions()
     #: Not of OpenAI, but other servers have them.
     top_k: _Count | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
 
     def jobs(self, model: GeneratorModel, prompts: Sequence[Prompt]) -> list[GeneratorJob]:
         """Return `n` jobs for each prompt. Their seeds count up from the request's."""

@@ -85,5 +85,6 @@ def _jobs(model: EncoderModel, fields: RerankFields, texts: list[str]) -> list[E
     if len(fields.query) * len(texts) > _MOST_CHARACTERS:
         message = f"query is too long for {len(texts):,} {param}. Shorten it, or send fewer."
         raise HttpError(400, "invalid_value", message, "query")
+    model.check_query(fields.query)
     pairs = [(fields.query, text) for text in texts]
     return model.jobs(model.tokenize(pairs, fields.truncate, param), param)

@@ -118,7 +118,7 @@ async def _events(
     for job in jobs:
         is_first = True
         async for _, piece in ticket.follow([job]):
-            if piece is None:
+            if piece is None or (is_first and piece.isspace()):
                 continue
             # As in the whole text, one space joins two windows, and none is at either end.
             text = f" {piece.lstrip()}" if is_first else held + piece
