@@ -5,6 +5,7 @@ The first line printed is the base URL to give a client. Ctrl-C stops the server
 """
 
 import argparse
+import gc
 import logging
 import os
 import warnings
@@ -17,6 +18,8 @@ from matloom.support.errors import MatloomError
 from . import options, output
 
 _KEY_VARIABLE = "MATLOOM_API_KEY"
+#: Python's own setting since 3.13. Other commands put off the search for garbage, to end sooner.
+_OBJECTS_BETWEEN_COLLECTIONS = 2000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -87,6 +90,7 @@ def run(args: argparse.Namespace) -> None:
         service = Service(models, args.on or ["emu"], args.arch, queue, args.out_of_range)
         with _logging_as_notes(), closing(service):
             service.start()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             server = HttpServer(service, listener.rules)
             with suppress(KeyboardInterrupt):
                 print(listener.url, flush=True)

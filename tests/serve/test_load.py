@@ -1,7 +1,7 @@
 """The command under load. With `-s`, these print the manual's figures."""
 
+import gc
 import json
-import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ import pytest
 import matloom
 from matloom.serve.models import ModelList
 from tests.serve.references import said
-from tests.serve.servers import PATIENCE, Client, command, reply_to, wait_until
+from tests.serve.servers import PATIENCE, Client, command, reply_to, serving, wait_until
 from tests.sim.board.boards import library
 
 pytestmark = pytest.mark.slow
@@ -101,22 +101,44 @@ def test_the_time_that_the_server_adds(encoder_file, chatter_file, bundles, alon
         (EMBED, {"input": "a b c"}, lambda: net(**inputs)),
         (CHAT, chat, lambda: list(matloom.generate(alone.nets["chatter"], ids, 1))),
     ]
-    with (
-        command("serve", encoder_file, chatter_file, "--port", 0) as (_, url),
-        closing(Client(url).connect()) as connection,
-    ):
+    with command("serve", encoder_file, chatter_file, "--port", 0) as (_, url):
+        client = Client(url)
         for path, body, direct in pairs:
-            served, own = [], []
-            for _ in range(100):
-                start = time.perf_counter()
-                connection.request("POST", path, json.dumps(body))
-                assert reply_to(connection).status == 200
-                middle = time.perf_counter()
-                direct()
-                served.append(1000 * (middle - start))
-                own.append(1000 * (time.perf_counter() - middle))
-            medians = statistics.median(served), statistics.median(own)
-            print("\n{}: {:.2f} ms served, {:.2f} ms direct".format(path, *medians))
+            with closing(client.connect()) as connection:
+
+                def served(path=path, body=body):
+                    connection.request("POST", path, json.dumps(body))
+                    assert reply_to(connection).status == 200
+
+                served(), direct()  # which makes their programs
+                before, own = client.metric("process_cpu_seconds_total"), 0
+                for _ in range(100):
+                    served()
+                    start = time.process_time()
+                    direct()
+                    own += time.process_time() - start
+            theirs = client.metric("process_cpu_seconds_total") - before
+            print(f"\n{path}: {10 * theirs:.1f} CPU ms served, {10 * own:.1f} direct")
+
+
+def test_a_request_leaves_nothing_behind(bundles):
+    """With few shapes of passes, the caches of programs are full at once."""
+    chat = {"messages": said("a b"), "max_tokens": 1}
+
+    def objects_after(rounds):
+        for n in range(rounds):
+            assert client.ask(EMBED, {"input": "a b"}).status == 200
+            assert client.ask(EMBED, MALFORMED[n % len(MALFORMED)]).status == 400
+            assert client.ask(CHAT, chat | {"stream": n % 2 == 0}).status == 200
+            client.start(EMBED, {"input": "a b"}).close()
+            wait_until(lambda: not client.server.server_state.connections)
+            wait_until(lambda: not client.service.boards[0]._is_busy)
+        gc.collect()
+        return len(gc.get_objects())
+
+    with serving(bundles) as client:
+        before = objects_after(10)
+        assert objects_after(50) - before < 50
 
 
 def test_two_virtual_boards_with_one_killed(encoder_file, chatter_file, alone, tmp_path):
