@@ -15,7 +15,6 @@ import matloom
 from matloom.serve.models import ModelList
 from tests.serve.references import said
 from tests.serve.servers import PATIENCE, Client, command, reply_to, serving, wait_until
-from tests.sim.board.boards import library
 
 pytestmark = pytest.mark.slow
 
@@ -143,7 +142,6 @@ def test_a_request_leaves_nothing_behind(bundles):
 
 def test_two_virtual_boards_with_one_killed(encoder_file, chatter_file, alone, tmp_path):
     known = cases(alone, count=12, tokens=3, longest=4)
-    library("ulx3s-12f")
     with ExitStack() as stack:
         boards, ports = [], [tmp_path / "first", tmp_path / "second"]
         for port in ports:
