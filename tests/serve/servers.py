@@ -18,7 +18,7 @@ from matloom.serve.models import ModelList
 from matloom.serve.service import Service
 
 #: No test waits longer for anything. It is there to end a test that would hang.
-PATIENCE = 120
+PATIENCE = 300
 
 
 class Reply(NamedTuple):

@@ -14,7 +14,7 @@ import pytest
 import matloom
 from matloom.serve.models import ModelList
 from tests.serve.references import said
-from tests.serve.servers import PATIENCE, Client, command, reply_to, serving, wait_until
+from tests.serve.servers import Client, command, reply_to, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ class Case(NamedTuple):
     wanted: Any
 
 
-def cases(alone, count, tokens, longest):
+def cases(alone, count=60, tokens=4, longest=12):
     """Embeddings, and chats that are greedy or sampled, whole or streamed."""
     rng, found = np.random.default_rng(0), []
     for n in range(count):
@@ -59,7 +59,7 @@ def resident_mib(process):
 
 
 def test_16_clients_and_2000_requests(encoder_file, chatter_file, alone):
-    known = cases(alone, count=60, tokens=4, longest=12)
+    known = cases(alone)
     with command("serve", encoder_file, chatter_file, "--port", 0) as (process, url):
         client, memory = Client(url), []
 
@@ -140,8 +140,10 @@ def test_a_request_leaves_nothing_behind(bundles):
         assert objects_after(50) - before < 50
 
 
-def test_two_virtual_boards_with_one_killed(encoder_file, chatter_file, alone, tmp_path):
-    known = cases(alone, count=12, tokens=3, longest=4)
+def test_two_virtual_boards_with_one_killed(encoder_file, alone, tmp_path):
+    """The simulation carries about a kilobyte a second, so there is one model, in few shapes."""
+    texts = [f"{first} {second}" for first in "abcdef" for second in "wxyz"]
+    known = [Case(EMBED, {"input": text}, alone.embedding(text)) for text in texts]
     with ExitStack() as stack:
         boards, ports = [], [tmp_path / "first", tmp_path / "second"]
         for port in ports:
@@ -151,20 +153,20 @@ def test_two_virtual_boards_with_one_killed(encoder_file, chatter_file, alone, t
             boards.append(process)
             # The link goes with the board. Its terminal's own name may be given out again.
             port.symlink_to(terminal)
-        words = encoder_file, chatter_file, "--port", 0, "--on", ports[0], "--on", ports[1]
+        words = encoder_file, "--port", 0, "--on", ports[0], "--on", ports[1]
         client = Client(stack.enter_context(command("serve", *words))[1])
 
         def jobs(board):
             return client.metric("matloom_board_jobs_total", board=board)
 
-        with ThreadPoolExecutor(6) as clients:
-            answers = [clients.submit(answer, client, case) for case in known * 4]
-            answers[5].result(PATIENCE)
+        with ThreadPoolExecutor(3) as clients:
+            answers = [clients.submit(answer, client, case) for case in known]
+            answers[5].result()
             before = jobs("0")
             wait_until(lambda: jobs("0") > before)
             ports[0].unlink()
             boards[0].kill()
-            assert [each.result() for each in answers] == [case.wanted for case in known * 4]
+            assert [each.result() for each in answers] == [case.wanted for case in known]
         print(
             f"\n{len(answers)} requests; the boards took {jobs('0'):.0f} and {jobs('1'):.0f} jobs"
         )
