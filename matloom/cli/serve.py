@@ -115,10 +115,14 @@ def _names(bundles: Sequence[str]) -> list[str]:
 
 def _name(given: str) -> str:
     """Clients see the names, so they hold no path of this computer."""
+    from matloom.data.pretrained import split_reference
+
     if not given.startswith("hf:"):
         return Path(given).stem
-    name = given.removeprefix("hf:")
-    return Path(name).resolve().name if os.path.isdir(name) else name
+    name, head = split_reference(given.removeprefix("hf:"))
+    if os.path.isdir(name):
+        name = os.path.basename(os.path.abspath(name))
+    return f"{name}:{head}" if head else name
 
 
 @contextmanager

@@ -94,7 +94,7 @@ class EncoderModel(ServedModel):
                 message = f"query has {length:,} tokens, and the model takes {limit:,}. Shorten it."
                 raise too_long(message, "query")
 
-    def from_ids(self, texts: Sequence[Sequence[int]], param: str) -> list[Tokens]:
+    def from_ids(self, texts: Sequence[list[int]], truncate: bool, param: str) -> list[Tokens]:
         """Take ids only if they show the model's own tokenizer. Clients often use OpenAI's."""
         marks = self.tokenizer.ids("")
         if len(marks) < 2 or any([ids[0], ids[-1]] != [marks[0], marks[-1]] for ids in texts):
@@ -106,7 +106,17 @@ class EncoderModel(ServedModel):
                 "check_embedding_ctx_length=False.",
                 param,
             )
-        return [np.array([ids, [0] * len(ids), [1] * len(ids)], np.int32) for ids in texts]
+        kept = map(self._cut, texts) if truncate else texts
+        return [np.array([ids, [0] * len(ids), [1] * len(ids)], np.int32) for ids in kept]
+
+    def _cut(self, ids: list[int]) -> list[int]:
+        """As the tokenizer does, keep the special token at each end."""
+        excess = len(ids) - (self.tokenizer.max_length or len(ids))
+        if excess <= 0:
+            return ids
+        if self.tokenizer.cut_side == "left":
+            return [ids[0], *ids[1 + excess :]]
+        return [*ids[: -1 - excess], ids[-1]]
 
     def jobs(self, texts: Sequence[Tokens], param: str) -> list[EncoderJob]:
         jobs: list[EncoderJob] = []

@@ -65,15 +65,18 @@ class GeneratorModel(ServedModel):
         self.tokenizer = reader.check_tokenizer()
         description, has_encoder = reader.description, bool(reader.model.source)
         stated = description.decoder_positions if has_encoder else self.tokenizer.max_length
+        hears = has_encoder and description.sound is not None
+        if hears:  # With less than its whole decoder, a transcript would lose words.
+            context = stated or USUAL_CONTEXT
         limits = reader.model.longest, stated, context or USUAL_CONTEXT
         #: The most tokens that the model reads for one text, on every board.
         self.context: int = min(limit for limit in limits if limit)
-        self._is_context_chosen = context is not None
+        self._is_context_fixed = context is not None
         self._beams = Options().settings(reader, as_text=True).num_beams
 
         self._template: TemplateProcess | None = None
         self.uses = (COMPLETIONS,)
-        if has_encoder and description.sound:
+        if hears:
             self.uses = (TRANSCRIPTIONS,)
         elif reader.template and not has_encoder:
             self.uses = (COMPLETIONS, CHAT)
@@ -95,7 +98,7 @@ class GeneratorModel(ServedModel):
             try:
                 engine = TextEngine(net, cells, source=self._largest_source(context), habits=habits)
             except CapacityError:
-                if self._is_context_chosen or not may_shrink or context // 2 < _LEAST_CONTEXT:
+                if self._is_context_fixed or not may_shrink or context // 2 < _LEAST_CONTEXT:
                     raise
                 context //= 2
             else:

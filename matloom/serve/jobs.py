@@ -46,6 +46,8 @@ class Ticket:
     def __init__(self, queue: "JobQueue") -> None:
         #: Its jobs that no board has.
         self.waiting: deque[BoardJob] = deque()
+        #: Whether it has queued any.
+        self.has_jobs = False
         #: Whether the request is over, so that boards should drop its jobs.
         self.is_closed = False
         self._queue, self._loop = queue, asyncio.get_running_loop()
@@ -139,6 +141,7 @@ class JobQueue:
         with self._changed:
             if self.is_closed or not self._boards:
                 raise self._unavailable()
+            ticket.has_jobs = True
             ticket.waiting.extend(jobs)
             self._turns[ticket] = None
             self._changed.notify_all()
@@ -204,7 +207,8 @@ class JobQueue:
 
     def _fail_all(self) -> None:
         for ticket in self._tickets:
-            ticket.post(self._unavailable())
+            if ticket.has_jobs:  # For the others, a board may be back in time.
+                ticket.post(self._unavailable())
 
     def _unavailable(self) -> HttpError:
         if self.is_closed:

@@ -15,8 +15,8 @@ from .access import AccessRules
 from .app import application
 from .service import Service
 
-#: How long a client may take to send a request's headers, or may leave an answer unread.
-CLIENT_SECONDS = 60
+#: A client that sends no request, or reads none of its answer, is dropped after once or twice this.
+CLIENT_SECONDS = 30
 #: When the server stops, requests have this long to end before they are failed.
 GRACE_SECONDS = 10
 #: Threads that tokenize. A body of the largest size takes one of them some hundred MiB.
@@ -90,41 +90,24 @@ class HttpServer(uvicorn.Server):
 class _Connection(H11Protocol):
     """Drops a client that sends no request, or reads no answer. Uvicorn would wait for ever."""
 
-    _for_request: asyncio.TimerHandle | None = None
-    _for_reader: asyncio.TimerHandle | None = None
+    _progress: object = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._expect_request()
-
-    def on_response_complete(self) -> None:
-        self._expect_request()
-        super().on_response_complete()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._for_reader = self.loop.call_later(CLIENT_SECONDS, self.transport.abort)
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        _cancel(self._for_reader)
+        self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        _cancel(self._for_request)
-        _cancel(self._for_reader)
+        self._timer.cancel()
 
-    def _expect_request(self) -> None:
-        last = self.cycle
+    def _watch(self) -> None:
+        self._timer = self.loop.call_later(CLIENT_SECONDS, self._watch)
+        self._drop_if_stalled()
 
-        def drop_if_silent() -> None:
-            if self.cycle is last:
-                self.transport.abort()
-
-        _cancel(self._for_request)
-        self._for_request = self.loop.call_later(CLIENT_SECONDS, drop_if_silent)
-
-
-def _cancel(timer: asyncio.TimerHandle | None) -> None:
-    if timer:
-        timer.cancel()
+    def _drop_if_stalled(self) -> None:
+        """Drop the client if it is its turn, and nothing has moved since the last look."""
+        unread = self.transport.get_write_buffer_size()
+        is_between_requests = self.cycle is None or self.cycle.response_complete
+        before, self._progress = self._progress, (self.cycle, is_between_requests, unread)
+        if self._progress == before and (is_between_requests or unread):
+            self.transport.abort()

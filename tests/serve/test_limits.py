@@ -9,6 +9,7 @@ import pytest
 from starlette.datastructures import Headers
 
 import matloom
+from matloom.cli import serve
 from matloom.serve import bodies, listening
 from matloom.serve.access import AccessRules
 from matloom.serve.errors import HttpError
@@ -78,7 +79,7 @@ def test_a_silent_client_is_not_waited_for(client, monkeypatch):
     wait_until(lambda: client.service.queue.requests == 0)
 
 
-def test_a_client_that_reads_nothing_is_dropped(client, monkeypatch):
+def test_a_client_that_reads_nothing_is_dropped(client):
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(client.address)
@@ -90,10 +91,19 @@ def test_a_client_that_reads_nothing_is_dropped(client, monkeypatch):
         wait_until(ours)
         [served] = ours()
         served.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
-        monkeypatch.setattr(listening, "CLIENT_SECONDS", 0.2)
-        monkeypatch.setattr(served, "_expect_request", lambda: None)  # the other way to be dropped
         connection.sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n" * 60)
-        wait_until(lambda: not ours())
+        wait_until(lambda: served.flow.write_paused)
+
+        def is_dropped_at_next_look():
+            served.loop.call_soon_threadsafe(served._drop_if_stalled)
+            return not ours()
+
+        wait_until(is_dropped_at_next_look)
+
+
+def test_a_models_name_shows_no_path(tmp_path):
+    given = [f"hf:{tmp_path}", f"hf:{tmp_path}:AutoModel", "hf:org/name", "folder/model.loom"]
+    assert serve._names(given) == [tmp_path.name, f"{tmp_path.name}:AutoModel", "org/name", "model"]
 
 
 @pytest.mark.slow

@@ -52,6 +52,9 @@ def test_a_long_text_is_cut_only_on_request(api, alone):
     assert caught.value.code == "context_length_exceeded"
     answer = api.embeddings.create(**request, extra_body={"truncate": True})
     assert answer.data[1].embedding == alone.embedding("b " * 30)
+    request["input"] = alone.tokenizers["encoder"].ids("b " * 30 + "c " * 9)
+    answer = api.embeddings.create(**request, extra_body={"truncate": True})
+    assert answer.data[0].embedding == alone.embedding("b " * 30)
 
 
 def test_a_chat_is_that_of_generate_whole_and_streamed(api, alone):

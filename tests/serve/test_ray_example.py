@@ -24,7 +24,7 @@ def test_two_actors_give_the_results_of_one_device(encoder_file, alone, tmp_path
     words = [ROOT / "examples/ray_data.py", encoder_file, tmp_path / "texts", tmp_path / "results"]
     words += ["--on", "emu", "--on", "emu", "--output", "pooler_output", "--batch", "16"]
     # The paths of Ray's sockets must be short.
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as sockets:
         environment = os.environ | {"RAY_TMPDIR": sockets}
         subprocess.run([sys.executable, *words], env=environment, check=True, timeout=900)
 

@@ -51,7 +51,7 @@ def _jobs(model: EncoderModel, fields: EmbeddingFields) -> list[EncoderJob]:
     texts = each_text(fields.input, MOST_TEXTS, "input")
     if isinstance(texts[0], str):
         return model.jobs(model.tokenize(texts, fields.truncate, "input"), "input")
-    return model.jobs(model.from_ids(texts, "input"), "input")
+    return model.jobs(model.from_ids(texts, fields.truncate, "input"), "input")
 
 
 def _encoded(vector: NDArray[np.float32], encoding: str) -> Any:

@@ -21,7 +21,7 @@ from matloom.tasks.generate_options import Options
 from matloom.tasks.prompts import Prompt
 
 from ..bodies import RequestFields
-from ..errors import HttpError
+from ..errors import HttpError, log
 from ..generators import GeneratorJob, GeneratorModel
 from ..jobs import Ticket
 from ..responses import event_stream, json_response
@@ -83,10 +83,11 @@ async def transcriptions(
     await ticket.run(jobs)
     answer = _answer(service, jobs)
     segments = [segment for job in jobs for segment in job.segments]
+    headers = {"X-Finish-Reason": answer["finish_reason"]}
     if fields.response_format == "text":
-        return PlainTextResponse(answer["text"] + "\n")
+        return PlainTextResponse(answer["text"] + "\n", headers=headers)
     if write := subtitles.FORMATS.get(f".{fields.response_format}"):
-        return PlainTextResponse(write(segments))
+        return PlainTextResponse(write(segments), headers=headers)
     if has_times:
         answer["task"], answer["duration"] = task or "transcribe", seconds
         answer["language"] = _language(speech, jobs[0].opening)
@@ -133,6 +134,8 @@ def _answer(service: Service, jobs: Sequence[GeneratorJob]) -> dict[str, Any]:
     service.metrics.count_tokens(jobs[0].model, 0, sum(job.tokens for job in jobs))
     text = " ".join(filter(None, (job.text.strip() for job in jobs)))
     is_cut = any(job.stop_reason == LENGTH for job in jobs)
+    if is_cut:
+        log.warning("warning: a transcript filled the model's decoder, and may lack words.")
     return {"text": text, "finish_reason": "length" if is_cut else "stop"}
 
 
