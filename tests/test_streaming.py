@@ -123,6 +123,15 @@ def test_a_gru_keeps_its_state_on_the_core(gru, target, count):
     assert net.plan.link_bytes == 64
 
 
+@pytest.mark.slow
+def test_a_recurrent_layer_takes_several_frames_at_each_step():
+    torch.manual_seed(0)
+    model, (calibration, steps) = Lstm().eval(), torch.randn(2, 20, 4, 12)
+    with matloom.connect("emu") as device:
+        net = device.load(matloom.export_model(model, list(calibration)))
+        assert decibels(torch.cat([net(x) for x in steps]), answers(model, steps)) > 35
+
+
 def test_a_state_that_another_model_overwrote_is_an_error_until_a_reset(gru):
     x = torch.randn(1, 12)
     with matloom.connect("emu") as device:

@@ -185,13 +185,15 @@ class Candidates:
             yield Candidate(tuple(remedies), removes)
 
     def _for_headroom(self, group: Group) -> Iterator[Candidate]:
-        """Offer one more bit where peaks are steady, or around a square or a logarithm."""
+        """Offer one more bit where peaks are steady, or where the signal is wide."""
         given, source = self._given, group.sources[0]
         peak = max(self._ranges[each].peak for each in group.sources)
         share = (HEADROOM / 2 * peak / self._range(source)) ** 2
         is_steady = all(map(self._has_steady_peak, group.sources))
         is_wide = any(x in given.two_tables or x in given.bounded for x in group.readers)
-        is_wide |= source in given.bands
+        # A signal that needs bands is as wide in the layers around them. A state may yet grow.
+        has_state = any(x.op in ("state", "previous") for x in group.sources)
+        is_wide |= bool(given.bands) and not has_state
         if share < 0.5 and (is_steady or is_wide) and given.bounded.isdisjoint(group.members):
             # A table's result has the range that its operand can give it.
             tables = [x for x in group.readers if x.op == "table" and self._scales[x].size == 1]

@@ -72,7 +72,7 @@ def test_a_plain_layer_runs_on_a_core_without_the_vector_unit():
 @pytest.mark.slow
 def test_a_state_that_outgrows_its_calibration_is_refused():
     lstm = nn.LSTM(2, 4)
-    lstm.bias_ih_l0.data[:12] = 12  # Every cell counts the steps.
+    lstm.bias_ih_l0.data[:12] = torch.tensor([12, 12, 1]).repeat_interleave(4)  # It only adds.
     model = Function(lambda x, lstm: lstm(x)[1][1], lstm=lstm)
     net = device("emu").load(matloom.export_model(model, torch.randn(4, 16, 2)))
     with pytest.raises(matloom.RangeError):

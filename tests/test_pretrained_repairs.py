@@ -1,0 +1,103 @@
+"""Pretrained models that need repairs. `pytest --slow -s` on this file prints the figures.
+
+Cycles are the scheduler's estimate for one sample on the ECPIX-5.
+"""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sklearn.datasets import load_sample_images
+
+import matloom
+from matloom.export.exporter import export_model
+from matloom.host.forecast import forecast
+from matloom.spec.core.arch import resolve_arch
+from tests import test_pretrained, test_pretrained_sound
+from tests.export.checks import decibels, leaves
+from tests.test_pretrained_sound import RATE, about_the_mean, recordings
+
+pytestmark = pytest.mark.slow
+
+CORE = "ecpix5-85f"
+#: timm needs a torchvision that would keep transformers from importing, so it gets a process of its
+#: own. It is enough to declare the two compiled operators that torchvision registers.
+WITH_TIMM = """
+import sys, torch
+from tests.test_pretrained_repairs import check_classifier
+
+for name in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+sys.path.append(sys.argv[1])
+check_classifier(sys.argv[2])
+"""
+
+
+def check_encoder(model, calibration, unseen):
+    cycles = []
+
+    def timer(graph):
+        cycles.append(forecast(graph, resolve_arch(CORE), 1, 128).cycles)
+        return CORE, cycles[-1]
+
+    bundle = export_model(model, calibration, timer=timer)
+    with matloom.connect("emu", CORE) as core, torch.no_grad():
+        states = [each(**unseen)["last_hidden_state"] for each in (core.load(bundle), model)]
+    real = unseen.get("attention_mask", torch.ones(states[0].shape[:2])).bool()
+    ratio = decibels(*leaves([x[real] for x in states]))
+    plain, repaired = cycles or (1, 1)
+    print(f"{ratio:.1f} dB, for {repaired / plain - 1:.1%} more cycles: {cycles}")
+    assert ratio >= 34 and repaired <= 1.05 * plain
+
+
+def test_mpnet():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = test_pretrained.CALIBRATION, test_pretrained.sentences(5)
+    batches = (dict(tokenizer(each, padding=True, return_tensors="pt")) for each in texts)
+    check_encoder(transformers.AutoModel.from_pretrained(name), *batches)
+
+
+def test_the_encoder_of_whisper():
+    name = "openai/whisper-tiny"
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    paths = test_pretrained_sound.CALIBRATION, test_pretrained_sound.UNSEEN
+    sounds = (np.concatenate(list(recordings(each, pause=0.5))) for each in paths)
+    batches = (dict(extractor(x, sampling_rate=RATE, return_tensors="pt")) for x in sounds)
+    check_encoder(transformers.AutoModel.from_pretrained(name).encoder, *batches)
+
+
+def crops(count):
+    """Return parts of scikit-learn's two photographs, as ImageNet's classifiers take them."""
+    random, pictures = np.random.default_rng(0), []
+    for photo in load_sample_images().images * (count // 2):
+        side = random.integers(200, 420)
+        top, left = (random.integers(size - side) for size in photo.shape[:2])
+        part = torch.tensor(photo[top : top + side, left : left + side]).permute(2, 0, 1) / 255
+        pictures.append(torch.nn.functional.interpolate(part[None], 224, mode="bilinear"))
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (torch.cat(pictures) - mean) / deviation
+
+
+def check_classifier(name):
+    import timm
+
+    model, pictures = timm.create_model(name, pretrained=True).eval(), crops(12)
+    bundle = matloom.export_model(model, pictures[:8])
+    with matloom.connect("emu", CORE) as core, torch.no_grad():
+        ratio = about_the_mean(*leaves([each(pictures[8:]) for each in (core.load(bundle), model)]))
+    print(f"{name}: {ratio:.1f} dB.", bundle.repairs.partition("\n")[0])
+    assert ratio >= 30
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k"])
+def test_a_classifier_with_gated_activations(name, tmp_path):
+    packages = "--quiet", "--no-deps", "--target", tmp_path, "timm", "torchvision==0.28.0"
+    subprocess.run([sys.executable, "-m", "pip", "install", *packages], check=True, timeout=600)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = sys.executable, "-c", WITH_TIMM, tmp_path, name
+    subprocess.run(command, env=environment, check=True, timeout=1800)
