@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TextIO
@@ -32,6 +31,7 @@ from .checks.probes import Probes, arrays
 from .checks.tolerance import Measurement, accuracy_record, check_tolerance, is_marginal, measure
 from .decoders import with_decoder_inputs
 from .interface import Interface, conditions_first, describe
+from .lowering.program import Unlowered
 from .options import ExportOptions
 from .own_text import own_text
 from .quantize.offsets import centre
@@ -165,12 +165,11 @@ def _lower(captured: Captured, options: ExportOptions) -> Trace:
     trace = partial(trace_for_all, model, original, flat, calibration, options.host_fallback)
     try:
         return trace()
-    except MatloomError:
-        # The model may branch on a setting that came as a tensor.
-        with suppress(MatloomError):
-            if fix_settings(flat, calibration):
-                return trace()
-        raise
+    except MatloomError as refusal:
+        # A model that cannot be traced may branch on a setting that came as a tensor.
+        if isinstance(refusal, Unlowered) or not fix_settings(flat, calibration):
+            raise
+    return trace()
 
 
 def _simplify(trace: Trace, held_back: int) -> Simplified:

@@ -46,11 +46,11 @@ def batches_for(
     if len(interface.inputs) == len(batches[0]) == 1:
         batches = [dict(zip(names.values(), batch.values(), strict=True)) for batch in batches]
     present = [x for x in interface.inputs if x.argument in batches[0]]
-    settings = {
-        x.argument: _typed(x, torch.tensor(np.asarray(number))).item()
-        for x in interface.inputs
-        if isinstance(number := read.fixed.get(x.argument), int | float)
-    }
+    settings: dict[str, Any] = {}
+    for x in interface.inputs:
+        if isinstance(number := read.fixed.get(x.argument), int | float):
+            _typed(x, torch.tensor(np.asarray(number)))  # which refuses one that does not fit
+            settings[x.argument] = number
     batches = [{x.argument: _typed(x, each[x.argument]) for x in present} for each in batches]
     for x in present:
         if x.name in steering and len(present) > 1 and batches[0][x.argument].numel() == 1:

@@ -16,7 +16,7 @@ from matloom.reference.pickles import read_pickle
 from matloom.spec.model.bundle import DECODER_IDS, Bundle
 from matloom.spec.model.graph import Graph
 from matloom.spec.model.nesting import flatten, holds_arrays
-from matloom.spec.model.signature import Arrays, bind
+from matloom.spec.model.signature import Arrays, bind, is_same_setting
 from matloom.support.errors import MatloomError
 
 
@@ -77,7 +77,7 @@ def _by_name(
         named: dict[str, Any] = data if isinstance(data, dict) else {names[0]: data}
         data = answer({name: x for name, x in named.items() if name in names})
     for name, x in data.items() if isinstance(data, dict) else ():
-        if name in graph.fixed and np.size(x) == 1 and x.item() != graph.fixed[name]:
+        if name in graph.fixed and np.size(x) == 1 and not is_same_setting(x, graph.fixed[name]):
             raise MatloomError(
                 f"The model was exported with {name}={graph.fixed[name]!r}, and {source} has "
                 "another value. Export it again with that one."

@@ -71,15 +71,26 @@ def bind(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arrays
         _check_shape(graph, spec, arrays[spec.name].shape, sizes)
     for name, value in given.items():
         baked = graph.fixed.get(name)
-        if name in graph.fixed and is_array(value) and np.prod(value.shape) == 1:
-            value = value.item()  # An ONNX file takes its settings as arrays.
-        if is_array(value) or value != baked:
+        if not is_same_setting(value, baked):
             was = f"{name}={baked!r}" if name in graph.fixed else f"({wanted}) and no {name}"
             raise MatloomError(
                 f"The model was exported with {was}. Call it that way, or export it again with "
                 f"this {name} in the calibration batches."
             )
     return arrays
+
+
+def is_same_setting(value: Any, fixed: Any) -> bool:
+    """A number may come as an array of one, and in float32, as an ONNX file takes its settings."""
+    if is_array(value):
+        if np.prod(value.shape) != 1:
+            return False
+        value = value.item()
+    if isinstance(value, float | np.floating) and isinstance(fixed, float):
+        with np.errstate(over="ignore"):
+            rounded = np.array([value, fixed], np.float32).tolist()
+        return fixed in (float(value), rounded[0]) or float(value) == rounded[1]
+    return bool(value == fixed)
 
 
 def _as_array(spec: Input, value: Any) -> NDArray[Any]:

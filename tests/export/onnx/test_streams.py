@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import matloom
 from matloom import MatloomError
+from matloom.spec.model.signature import is_same_setting
 from tests.export.checks import decibels, device
 from tests.export.onnx import onnx_files
 
@@ -120,3 +121,10 @@ def test_a_spectrogram_of_any_length(tmp_path):
     calibration, x = (RANDOM.normal(size=(4, n, 1)).astype("f4") for n in (200, 77))
     net = device("emu").load(matloom.export_model(path, calibration))
     assert decibels(net(x), onnx_files.run(path, x)[0]) > 30
+
+
+def test_a_real_setting_is_the_same_in_either_precision():
+    single = np.float32(0.1)
+    for fixed in (0.1, float(single)):
+        assert all(is_same_setting(x, fixed) for x in (0.1, single, np.array([single])))
+        assert not any(is_same_setting(x, fixed) for x in (0.1001, np.full(2, single), None))
