@@ -3,8 +3,12 @@
 A layer's inputs are correlated. So the error of one rounded column can be partly made good by the
 columns that are still to be rounded. This is the method of GPTQ (Frantar and others, 2022), in
 the form that needs one Cholesky factor of the inputs' covariance, and no inverse.
+
+The same holds for rows, if the gradients of the layer's results are known and are correlated: a
+query's error does no harm in a direction that no key has.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +28,8 @@ _BLOCK = 64
 _DAMPING_POWER = 0.4
 #: A term with less than this share of the mean energy counts as silent.
 _SILENT = 1e-9
+#: Rows are rounded in this many stages, each of which goes through all columns.
+_STAGES = 4
 
 
 class _Part(NamedTuple):
@@ -83,6 +89,42 @@ class Compensation:
                     columns[i] -= results[i]
             rounded[:, terms] = results.T
         return rounded
+
+    def stages(self) -> Iterator["Stage"]:
+        """Yield all terms in a few groups. For a compensation by gradients, they are rows."""
+        alone = np.ones(len(self.energy), bool)
+        for terms, feedback in self._parts:
+            alone[terms] = False
+            size = -(-len(terms) // _STAGES)
+            for stop in range(len(terms), 0, -size):
+                own = slice(max(stop - size, 0), stop)
+                within, across = (torch.tensor(feedback[own, x]) for x in (own, slice(stop, None)))
+                shares = torch.linalg.solve_triangular(within, across, upper=True).numpy()
+                yield Stage(terms[own], terms[stop:], shares)
+        if alone.any():
+            yield Stage.alone(np.flatnonzero(alone))
+
+
+class Stage(NamedTuple):
+    """Rows of weights that are rounded together."""
+
+    rows: Array
+    #: Rows of earlier stages, and [i, j]: the share of the j-th one's error that row i makes good.
+    earlier: Array
+    shares: Array
+
+    @classmethod
+    def alone(cls, rows: Array) -> "Stage":
+        return cls(rows, rows[:0], np.zeros((len(rows), 0), np.float32))
+
+    def targets(self, weights: Array, rounded: Array, steps: Array) -> Array:
+        """Return what these rows are to be rounded to. All are in units of their rows' `steps`."""
+        own = weights[self.rows]
+        if not len(self.earlier):
+            return np.asarray(own)
+        shares = (self.shares * steps[self.earlier] / steps[self.rows, None]).astype(np.float32)
+        owed = shares @ (weights[self.earlier] - rounded[self.earlier])
+        return np.where(own == 0, 0, own + owed)
 
 
 def _chance_share(units: Array, correlations: Array) -> float:

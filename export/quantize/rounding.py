@@ -12,16 +12,17 @@ import numpy as np
 from tqdm import tqdm
 
 from matloom.spec.model import fixed, packed
-from matloom.spec.model.packed import Weights
+from matloom.spec.model.packed import PackedWeights, Weights
 
 from ..real.arithmetic import stored_weight
 from ..real.evaluate import Dimensions, Inputs, one_by_one
 from ..real.values import Array, Value, identity, order
 from . import sum_width, weights
 from .calibrate import Statistics, typical_sizes
-from .compensation import Compensation
+from .compensation import Compensation, Stage
 from .folding import fold
 from .grids import grid_for
+from .language import Language
 from .scales import Scales
 
 #: Batches are left out if the inputs of one layer would have more values than this, 128 MiB.
@@ -30,14 +31,14 @@ _MOST_VALUES = 1 << 25
 _MOST_ROWS = 1 << 14
 #: The rows on which a 4-bit layer's error is measured.
 _TRIED_ROWS = 256
-#: This share of a 4-bit model's weights may keep 8 bits. It costs 0.4 bits a weight, and gains
-#: 0.8 dB in one block of distilgpt2.
-_WIDER_SHARE = 0.1
+#: This share of a 4-bit model's weights may keep 8 bits. It costs 0.3 bits a weight.
+_WIDER_SHARE = 1 / 12
 #: Every input of a layer is taken to have this share of the mean energy as noise. Otherwise a quiet
 #: one would take on huge errors to make good those of a loud one. It is worth up to 1.7 dB.
 _NOISE = 0.01
 #: An embedding is read row by row, where errors cannot cancel. So a head that shares its weights
 #: is rounded as if its inputs had this much noise. At 4 bits that is worth 1 dB on distilgpt2.
+#: A head in a whitened basis has no loud input, and needs none of it.
 _TIED_NOISE = 0.3
 
 
@@ -49,7 +50,7 @@ class Rounded(NamedTuple):
     steps: Array
     #: Of weights that are looked up or shared: each step is a whole number of these.
     step_unit: float
-    #: With 4 bits: the error's energy over the result's.
+    #: With 4 bits: a language model's divergence, or else the error's energy over the result's.
     error: float
 
 
@@ -63,9 +64,11 @@ class Rounding:
         scales: Scales,
         bits: Callable[[Value], int],
         sum_bits: int | None = None,
+        language: Language | None = None,
     ) -> None:
         """`bits` gives the width that the user asked of each weight, and `sum_bits` of the sums."""
         self._statistics, self._scales, self._asked_bits = statistics, scales, bits
+        self._language = language
         self.sum_bits = int(
             sum_bits or sum_width.default_sum_bits(values, statistics, scales, bits)
         )
@@ -157,7 +160,10 @@ class Rounding:
         known: dict[tuple[bool, bool], tuple[Compensation, Array]] = {}
         for layer in layers:
             key = self._key(layer)
-            has_bias, is_tied = kind = bool(layer["bias"].any()), len(self._users[key]) > 1
+            is_whitened = self._language is not None and self._language.is_whitened(layer)
+            is_tied = len(self._users[key]) > 1 and not is_whitened
+            has_bias = bool(layer["bias"].any())
+            kind = has_bias, is_tied
             if kind not in known:
                 mean = self._statistics.moments[x].mean * has_bias
                 codes = (rows - mean.astype(np.float32)) / self._scales[x].astype(np.float32)
@@ -182,15 +188,50 @@ class Rounding:
                 coded, step_unit = weights.coded_steps(weight, steps)
                 steps = coded * step_unit
             wanted = weights.in_steps(weight, steps, bits)
-            grid = grid_for(wanted, bits, compensation.energy if compensation else None)
-            rounded = compensation.round(wanted, grid) if compensation else grid.nearest(wanted)
+            if stages := self._stages(value, bits):
+                rounded, codes = _round_in_stages(wanted, steps, stages, compensation)
+            else:
+                rounded, codes = _round_rows(wanted, bits, compensation)
             # Rounding may make a row's sums larger than its step allowed for.
             excess = self._finest_steps(value, rounded, bits, steps) * (1 - weights.SUM_MARGIN / 2)
             if np.all(excess <= 1):
                 break
             steps = np.where(excess > 1, steps * excess * (1 + weights.SUM_MARGIN), steps)
-        error = _error(wanted, rounded, steps, tried) if bits == packed.CODE_BITS else 0.0
-        return Rounded(grid.stored(rounded), steps, step_unit, error)
+        if bits != packed.CODE_BITS:
+            error = 0.0
+        elif self._language:
+            error = self._divergence(self._language, value, rounded - wanted, steps, tried)
+        else:
+            error = _error(wanted, rounded, steps, tried)
+        return Rounded(codes, steps, step_unit, error)
+
+    def _stages(self, value: Value, bits: int) -> list[Stage]:
+        """Return the stages of a 4-bit layer whose rows can make up for each other."""
+        is_own = self._key(value) is value
+        if not (self._language and is_own and bits == packed.CODE_BITS):
+            return []
+        sensitivity = self._language.sensitivities.of(value)
+        by_gradients = sensitivity.compensation if sensitivity else None
+        return list(by_gradients.stages()) if by_gradients else []
+
+    def _divergence(
+        self, language: Language, value: Value, errors: Array, steps: Array, inputs: Array | None
+    ) -> float:
+        """Return what a token loses by some weights' errors, which are in units of `steps`."""
+        if (sensitivity := language.sensitivities.of(value)) is None:
+            return 0.0
+        if value.op == "embedding":
+            picked = slice(None, None, -(-len(errors) // _TRIED_ROWS))
+            rows = errors[picked] * steps[picked, None]
+            return sensitivity.divergence(rows.T / np.sqrt(len(rows)))
+        input_scales = self._scales[value["x"]]
+        if inputs is None:
+            codes = self._statistics.moments[value["x"]].energy / input_scales**2
+            results = errors * np.float32(np.sqrt(codes.mean()))
+        else:
+            results = errors @ inputs.T / np.float32(np.sqrt(len(inputs)))
+        units = (steps * input_scales.min()).astype(np.float32)  # as `fold` has them, less the gain
+        return sensitivity.divergence(results * units[:, None])
 
     def _steps(self, value: Value, weight: Array, bits: int) -> Array:
         """Return the quantization step of each row."""
@@ -220,13 +261,34 @@ class Rounding:
         narrow = {
             key: each
             for key, each in self._rounded.items()
-            if isinstance(each.codes, packed.PackedWeights)
+            if isinstance(each.codes, PackedWeights)
         }
         room = _WIDER_SHARE * sum(each.codes.size for each in narrow.values())
         for key in sorted(narrow, key=lambda key: -narrow[key].error / narrow[key].codes.size):
             if narrow[key].error and narrow[key].codes.size <= room:
                 room -= narrow[key].codes.size
                 self._widened[key] = self._round(self._users[key][0], 8)
+
+
+def _round_rows(wanted: Array, bits: int, by_inputs: Compensation | None) -> tuple[Array, Weights]:
+    """Return weights on their grid: as numbers, and as a bundle holds them."""
+    grid = grid_for(wanted, bits, by_inputs.energy if by_inputs else None)
+    rounded = by_inputs.round(wanted, grid) if by_inputs else grid.nearest(wanted)
+    return rounded, grid.stored(rounded)
+
+
+def _round_in_stages(
+    wanted: Array, steps: Array, stages: Sequence[Stage], by_inputs: Compensation | None
+) -> tuple[Array, Weights]:
+    """Round to 4 bits as `_round_rows` does, with each stage making good those before it."""
+    rounded, parts = np.empty_like(wanted), []
+    for stage in stages:
+        targets = stage.targets(wanted, rounded, steps)
+        rounded[stage.rows], codes = _round_rows(targets, packed.CODE_BITS, by_inputs)
+        parts.append(packed.stored_arrays(codes))
+    places = np.argsort(np.concatenate([stage.rows for stage in stages]))
+    pairs, factors = (np.concatenate(arrays)[places] for arrays in zip(*parts, strict=True))
+    return rounded, PackedWeights(pairs, factors, wanted.shape[1])
 
 
 def _error(wanted: Array, rounded: Array, steps: Array, inputs: Array | None) -> float:

@@ -13,6 +13,7 @@ from ..real.values import Value, identity, order
 from .calibrate import Statistics
 from .curves import curves_of
 from .emit import Emitter
+from .language import prepare_language_model
 from .layers import layers_of
 from .remedies import Remedies
 from .rounding import Rounding
@@ -60,6 +61,7 @@ class Quantizer:
         """A bar shows on `progress`, if that is a terminal."""
         self._real, self._steps, self._dimensions = real, steps, dimensions
         self._widths, self._progress = widths, progress
+        self._language = prepare_language_model(real, steps, dimensions, widths.weight_bits)
         self.values = order(real.outputs)
         self.statistics = Statistics(real.outputs, steps, dimensions)
         self._last_rounding: Rounding | None = None
@@ -71,10 +73,13 @@ class Quantizer:
 
         def bits(value: Value) -> int:
             is_wide = wide and identity(stored_weight(value)) in wide
-            return 16 if is_wide else self._widths.weight_bits(value)
+            if is_wide:
+                return 16
+            asked = self._widths.weight_bits(value)
+            return self._language.bits(value, asked) if self._language else asked
 
         scales = Scales(values, statistics, bits, remedies)
-        rounding = Rounding(values, statistics, scales, bits, self._widths.sum_bits)
+        rounding = Rounding(values, statistics, scales, bits, self._widths.sum_bits, self._language)
         if self._last_rounding:
             rounding.take_over(self._last_rounding)
         rounding.sweep(self._steps, dimensions, self._progress)

@@ -8,6 +8,7 @@ from torch import nn
 import matloom
 from matloom.export.quantize.compensation import Compensation
 from matloom.export.quantize.grids import PACKED_TOP, EvenGrid, PackedGrid
+from matloom.export.quantize.rounding import _round_in_stages
 from matloom.spec.core.arch import Arch
 from matloom.spec.model import packed
 from matloom.spec.model.evaluate import evaluate
@@ -163,3 +164,20 @@ def test_a_loud_channel_before_a_tied_head_leaves_the_embedding_accurate():
     model, ids = Loud(), torch.arange(200).view(4, 50)
     (rows, _), _ = evaluate(matloom.export_model(model, ids).graph, {"ids": ids.numpy()})
     assert decibels(model.embed(ids).detach().numpy(), rows) > 40
+
+
+def test_rows_make_up_for_each_other_where_their_gradients_are_correlated():
+    rng = np.random.default_rng(0)
+    weights, steps = in_steps(rng, PACKED_TOP).T.copy(), rng.uniform(1, 2, 96)
+    weights[:, 3] = 0
+    gradients, unseen = correlated(rng, 2000), correlated(rng, 200)
+    gradients[:, 5] = 0  # A row that never matters is rounded all the same.
+    stages = list(Compensation(gradients, NOISE).stages())
+    rounded, codes = _round_in_stages(weights, steps, stages, None)
+    np.testing.assert_array_equal(np.asarray(codes), rounded)
+    assert not rounded[:, 3].any()
+    assert decibels(weights[5], rounded[5]) > 18
+    wanted, staged, plain = (
+        unseen * steps @ x for x in (weights, rounded, PackedGrid(weights).nearest(weights))
+    )
+    assert decibels(wanted, staged) > decibels(wanted, plain) + 3
