@@ -4,7 +4,7 @@
 
 MODEL is a name on the Hugging Face Hub, or a folder. The bundles are evaluated in integers, which
 gives the core's bits. The divergence is Kullback and Leibler's, from PyTorch's predictions, in nats
-a token. It is what the logarithm of the perplexity is expected to grow by, and varies far less.
+a token. It varies far less from one passage to the next than the rise in perplexity does.
 """
 
 import argparse

@@ -125,7 +125,7 @@ def test_a_sum_too_long_for_the_scratchpad_is_cut_between_spans():
 
 def test_what_cannot_hold_4_bit_weights_says_so(tied):
     with pytest.raises(matloom.MatloomError, match="4 or 8"):
-        matloom.export_model(tied[0], None, weight_bits=16)
+        matloom.export_model(tied[0], torch.zeros(1, 3, dtype=int), weight_bits=16)
     b = Builder(0)
     bundle, _ = b.finish(b.linear(b.input(3, 40), 5, weight=packed_weights(b.rng, 5, 40)))
     with matloom.connect("emu", "icebreaker") as device:
