@@ -60,9 +60,10 @@ def _typed(texts: list[str], description: Description) -> GivenTexts:
         if text.encode(errors="ignore").decode() != text:
             raise MatloomError("A --text is not UTF-8. Put it in a file, and pass --encoding.")
     samples: list[Sample] = list(texts)
-    if tokenizer.pairs or description.task == "question-answering":
-        if all(text.count("\t") == 1 for text in texts):
-            texts = [half for text in texts for half in text.split("\t")]
+    # As in a file, a tab parts the two texts of a pair.
+    if has_tabs := all(text.count("\t") == 1 for text in texts) and tokenizer.takes_pairs:
+        texts = [half for text in texts for half in text.split("\t")]
+    if has_tabs or tokenizer.pairs or description.task == "question-answering":
         if len(texts) % 2:
             raise MatloomError(
                 "The model takes pairs of texts. Give --text twice: first the question or the "

@@ -53,7 +53,8 @@ def _plain_shape(shape: Iterable[Any] | None) -> list[int | str] | None:
 def _timed_call(graph: Graph, description: Description) -> tuple[Graph, str]:
     """Return the graph at the sizes of a typical call, and what that call is."""
     sizes = {}
-    if description.pictures or description.sound:
+    has_free_size = any(isinstance(size, str) for size in graph.inputs[0].shape[1:])
+    if has_free_size and (description.pictures or description.sound):
         sample: Any = builtin_samples(description, HELD_BACK).parts[0]
         arrays = sample if isinstance(sample, dict) else {graph.inputs[0].name: sample}
         shapes = input_shapes(graph, 1, _LENGTH)

@@ -1,6 +1,7 @@
 """What `run` answers with a pipeline: entities, words, spans, classes, speech, boxes and masks."""
 
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from matloom.data.samples import GivenTexts
 from matloom.data.tables.file import TableFile
 from matloom.data.tables.texts import read_texts
 from matloom.host.driver import Net
+from matloom.host.generate.sampling import LENGTH
 from matloom.host.ranges.measuring import Wrong
 from matloom.host.stats import Stats
 from matloom.spec.model.bundle import Bundle
@@ -164,7 +166,13 @@ class AnswerRun:
         return detections.find(outputs, description, (picture.height, picture.width), is_selected)
 
     def _transcript(self, net: Net, file: Path) -> list[Finding]:
-        text = "".join(map(str, generate(net, file)))
+        stream = generate(net, file)
+        text = "".join(map(str, stream))
+        if stream.stop_reason == LENGTH:
+            warnings.warn(
+                f"{file.name}: the transcript was cut short. Use `matloom generate` with --tokens.",
+                stacklevel=2,
+            )
         self.stats = added_stats(self.stats, net.stats, net.arch.cells)
         return [{"text": text.strip()}]
 

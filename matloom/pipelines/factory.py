@@ -1,6 +1,5 @@
 """`pipeline`: transformers' own pipeline for a model, computing on the core."""
 
-import weakref
 from typing import Any
 
 from matloom.data.description import Description
@@ -13,7 +12,7 @@ from matloom.support.errors import MatloomError
 from matloom.tasks.bundles import bundle_of
 from matloom.tasks.cores import FittedNet
 
-from .tasks import PIPELINES, QUESTIONS, chosen_task
+from .tasks import ALIASES, PIPELINES, QUESTIONS, chosen_task
 
 
 def pipeline(
@@ -40,7 +39,7 @@ def pipeline(
         trust: Let a Hugging Face model's own Python run, at export.
         options: The pipeline's own, such as `aggregation_strategy` or `top_k`.
     """
-    if isinstance(model, str) and model in PIPELINES:
+    if isinstance(model, str) and model in PIPELINES | ALIASES:
         raise MatloomError(f'The model comes first, as in pipeline("hf:NAME", "{model}").')
     if isinstance(model, Net) and (on, arch, out_of_range) != ("emu", None, "error"):
         raise MatloomError("A net has its core already. Leave out on, arch and out_of_range.")
@@ -64,6 +63,8 @@ def pipeline(
     stand_in = CoreModel.named(description.pretrained.kind)(
         source, description, description.pretrained
     )
-    if isinstance(source, FittedNet):
-        weakref.finalize(stand_in, source.close)
-    return kind(model=stand_in, task=task, device="cpu", **parts, **options)
+    try:
+        return kind(model=stand_in, task=task, device="cpu", **parts, **options)
+    except BaseException:
+        stand_in.close()
+        raise

@@ -27,7 +27,7 @@ PIPELINES = {
     "audio-classification": "AudioClassificationPipeline",
     SPEECH: "AutomaticSpeechRecognitionPipeline",
 }
-_ALIASES = {"sentiment-analysis": CLASSES, "ner": ENTITIES}
+ALIASES = {"sentiment-analysis": CLASSES, "ner": ENTITIES}
 
 
 def tasks_of(bundle: Bundle, description: Description) -> list[str]:
@@ -62,7 +62,7 @@ def chosen_task(bundle: Bundle, description: Description, asked: str | None) -> 
         if description.generation is not None:
             way = "Use matloom.generate."
         raise MatloomError(f"There is no pipeline for a {kind or 'model of this kind'}. {way}")
-    task = offered[0] if asked is None else _ALIASES.get(str(asked), asked)
+    task = offered[0] if asked is None else ALIASES.get(str(asked), asked)
     if task not in offered:
         raise MatloomError(
             f"The model is a {kind}, which cannot do {asked!r}. Choose {' or '.join(offered)}."

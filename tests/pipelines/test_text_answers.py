@@ -179,6 +179,8 @@ def test_a_question_gets_the_best_span(tmp_path, cli):
     assert (found["start"], found["end"]) == (2 * first, 2 * last + 1)
     assert pipe([{"question": question, "context": context}], top_k=2)[0][0] == found
     assert f"  {found['answer']}\n" in cli("run", bundle, "--text", question, "--text", context).out
+    tabbed = cli("run", bundle, "--text", f"{question}\t{context}", "--json")
+    assert tabbed.json["answers"] == [[found]]
     assert "--text twice" in cli("run", bundle, "--text", question).err
     # Windows cover a context that is longer than the model reads.
     spans = pipe(question, long := " ".join([context] * 4), top_k=1000)
