@@ -67,6 +67,7 @@ def test_a_recipe_gives_its_answer(title, files, cli, capsys):
 @pytest.mark.slow
 def test_the_readmes_commands_give_their_answers(files, cli):
     lines = re.findall(r"^\$ matloom (run hf:.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    shutil.copytree(ROOT / "tests" / "photographs", "tests/photographs")
     for line, answer in zip(lines, ["POSITIVE", "cat"], strict=True):
         assert answer in cli(*shlex.split(line)).out.partition("\n")[2]
     assert Path("answer.jpg").exists()

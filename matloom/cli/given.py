@@ -16,6 +16,7 @@ from matloom.support.errors import MatloomError
 from matloom.support.text_table import size_text
 
 from . import tables
+from .output import note
 
 STANDARD_INPUT = "-"
 #: The most that is read from a pipe, which may have no end.
@@ -70,6 +71,8 @@ def _typed(texts: list[str], description: Description) -> GivenTexts:
                 "query, and then the passage."
             )
         samples = list(zip(texts[0::2], texts[1::2], strict=True))
+    elif len(texts) == 2 and tokenizer.takes_pairs and description.task == "text-classification":
+        note("Each --text is answered by itself. For a pair, give one, with a tab between the two.")
     return GivenTexts({f"number {n}": sample for n, sample in enumerate(samples, 1)}, "--text")
 
 

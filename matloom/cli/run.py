@@ -39,8 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--text",
         action="append",
         default=[],
-        help="a text to answer, in place of INPUT; may be repeated. Give a pair, such as a "
-        "question and its passage, as two.",
+        help="a text to answer, in place of INPUT; may be repeated. A tab parts the two texts of "
+        "a pair. A model for questions, or a cross-encoder, also takes them as two --text.",
     )
     parser.add_argument(
         "-o",
@@ -146,9 +146,14 @@ def _answer(
     data: "TableFile | GivenTexts",
     picture: Any,
 ) -> None:
-    from matloom.pipelines.answering import AnswerRun
+    from matloom.pipelines.answering import AnswerRun, OnlyNumbers
 
-    job = AnswerRun(bundle, task, data, args.top, args.classes)
+    try:
+        job = AnswerRun(bundle, task, data, args.top, args.classes)
+    except OnlyNumbers:
+        if args.classes or not (args.output or args.top):
+            raise
+        return _compute(args, bundle, data)
     found, totals = _on_a_core(args, bundle, job)
     _give(args, found.names, found.answers, picture, totals, _wrong(job, found.wrong))
 

@@ -59,6 +59,10 @@ def picture_files(path: Path) -> list[Path]:
     return _files(path, pictures.SUFFIXES, "a picture")
 
 
+class OnlyNumbers(MatloomError):
+    """A table holds token ids, which a pipeline cannot take."""
+
+
 @dataclass(frozen=True)
 class Findings:
     #: Each sample's text or file, and its answers.
@@ -105,7 +109,7 @@ class AnswerRun:
         tokenizer = replace(tokenizer, pairs=self._task == QUESTIONS)
         texts = data.texts if isinstance(data, GivenTexts) else read_texts(data, tokenizer)
         if texts is None:
-            raise MatloomError(
+            raise OnlyNumbers(
                 f"{data} holds only numbers. For those, name an output with --select."
             )
         if self._task in (MASKS, ZERO_SHOT):
@@ -138,7 +142,7 @@ class AnswerRun:
 
         answer = self._answerer(net, compute)
         for sample in self._samples.values():
-            answers.append(answer(sample)[: None if self._task == MASKS else self._top])
+            answers.append(_best(answer(sample), None if self._task == MASKS else self._top))
             progress(1)
         net.report(list(wrong.values()), answers, self.place)
         return Findings(list(map(_name, self._samples.values())), answers, list(wrong), self.stats)
@@ -222,6 +226,12 @@ _ANSWERS: dict[str, Callable[[AnswerRun, Any, Any], list[Finding]]] = {
     SEGMENTS: AnswerRun._regions,
     ZERO_SHOT: AnswerRun._ranked_classes,
 }
+
+
+def _best(found: list[Finding], count: int | None) -> list[Finding]:
+    """Return so many of the highest scores, in the order that they have."""
+    ranked = sorted(range(len(found)), key=lambda n: -(found[n].get("score") or 0))
+    return [found[n] for n in sorted(ranked[:count])]
 
 
 def _files(path: Path, suffixes: Sequence[str], kind: str) -> list[Path]:

@@ -15,8 +15,10 @@ from matloom.support.errors import MatloomError
 
 HUB_PREFIX = "hf:"
 _FILE = "model.loom"
-#: Every model on the hub has one of these files.
-_FIRST_FILES = ("config.json", "modules.json", "adapter_config.json")
+#: Every whole model on the hub has one of these files.
+_FIRST_FILES = ("config.json", "modules.json")
+#: An adapter's base model lies elsewhere and can change unseen, so an adapter is never cached.
+_ADAPTER_FILE = "adapter_config.json"
 #: The packages whose code decides what a bundle holds.
 _EXPORTING = ("matloom.export", "matloom.spec", "matloom.data", "matloom.reference")
 
@@ -54,7 +56,7 @@ def bundle_of(
     name, head = split_reference(given.removeprefix(HUB_PREFIX))
     version = list(_folder_version(Path(name))) if os.path.isdir(name) else _hub_version(name)
     if not version:
-        return export()  # which says what is wrong with the name
+        return export()  # which says what is wrong with the name, if anything is
     ingredients = [*version, head, repr(sorted(options.items())), *_exporter_version()]
     folder = cached("bundles", ingredients, lambda draft: export().save(draft / _FILE))
     return bundle_file.load(folder / _FILE)
@@ -70,6 +72,8 @@ def _load(path: str) -> Bundle:
 
 def _folder_version(folder: Path) -> Iterator[str]:
     """To read the weights would take seconds. Any write to a file changes its ctime."""
+    if any(folder.rglob(_ADAPTER_FILE)):
+        return
     yield str(folder.resolve())
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
@@ -88,9 +92,11 @@ def _hub_version(name: str) -> list[str]:
         ) from error
     for file in _FIRST_FILES:
         try:
-            return [name, Path(hf_hub_download(name, file)).parent.name]
+            snapshot = Path(hf_hub_download(name, file)).parent
         except Exception:  # The library's errors have no common base.
             continue
+        # An export fetches any adapter's config, so from then on it lies in the snapshot.
+        return [] if (snapshot / _ADAPTER_FILE).exists() else [name, snapshot.name]
     return []
 
 

@@ -92,6 +92,8 @@ def test_run_names_the_entities(tagger, cli, tmp_path, monkeypatch):
     outcome = cli("run", tagger, "--text", TEXTS[0], "--text", TEXTS[1], "--json")
     assert "Exporting" not in outcome.err
     assert_alike(outcome.json["answers"], wanted[:2])
+    [best] = cli("run", tagger, "--text", TEXTS[0], "--top", 1, "--json").json["answers"]
+    assert best == [max(outcome.json["answers"][0], key=lambda each: each["score"])]
 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(TEXTS).encode())))
     shown = cli("run", tagger, "-", "-o", tmp_path / "found.csv").out
@@ -135,6 +137,10 @@ def test_a_model_is_exported_again_only_once_it_has_changed(tagger, tmp_path, mo
     bundle_of(name)
     bundle_of(name, weight_bits=4)
     assert len(exports) == 3
+    (tmp_path / "model" / "adapter_config.json").write_text("{}")
+    for _ in range(2):
+        bundle_of(name)
+    assert len(exports) == 5
     with pytest.raises(MatloomError, match=f"write {name}"):
         bundle_of(folder_of(name))
 
