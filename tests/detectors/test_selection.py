@@ -162,7 +162,7 @@ def test_suppression_in_an_onnx_file(tmp_path, suppression):
 
 def test_one_box_that_is_kept_is_not_taken_for_a_row_for_each_sample(suppression):
     inputs, logits = {"x": X[:1].numpy()}, np.float32([[[1, -1]] + [[-1, -1]] * 5])
-    candidates = [np.float32([[[0, 0, 5, 5]] * 6]), logits]
+    candidates = [logits, np.float32([[[0, 0, 5, 5]] * 6])]
     tried = with_samples_tried(suppression[1].selection, inputs, candidates)
     assert len(tried(inputs, candidates)[0]) == 1 and not tried.by_sample
 
