@@ -43,7 +43,7 @@ from .real.extremes import Trees
 from .real.simplify import Rewriter, simplify
 from .real.values import Size, Value, order, transform
 from .repair import report
-from .repair.search import Attempt, Goal, repaired, with_wide_weights
+from .repair.search import Attempt, Goal, repaired
 from .tracing import Trace, trace_for_all
 
 
@@ -138,15 +138,8 @@ def export_model(
             simplified = _simplify(trace, held_back)
             checked = _check(captured, simplified)
             quantizer = _quantizer(captured, simplified, options, progress)
-            attempts = _Attempts(captured, simplified, checked, quantizer, options)
-            plain, best = repaired(attempts)
-            try:
-                measurements = _checked_measurements(best, simplified, checked, options)
-            except MatloomError:
-                if not (simplified.held_back and (wider := with_wide_weights(best))):
-                    raise
-                best = attempts(wider)
-                measurements = _checked_measurements(best, simplified, checked, options)
+            plain, best = repaired(_Attempts(captured, simplified, checked, quantizer, options))
+            measurements = _checked_measurements(best, simplified, checked, options)
             graph = _finished(best, measurements, simplified, options)
     accuracy = accuracy_record(measurements[-1], is_held_back=bool(simplified.held_back))
     warn_if_uncached(graph, model)

@@ -144,20 +144,6 @@ def repaired(attempt_with: Callable[[Remedies], Attempt]) -> tuple[Attempt, Atte
     return first, best
 
 
-def with_wide_weights(attempt: Attempt) -> Remedies | None:
-    """Return its remedies, and 16 bits for each layer that has 8, if that is allowed and new.
-
-    This is for a model that fails on samples that were held back. Rounded weights are fitted to the
-    calibration, so the search, which measures on that, can miss their error on other inputs.
-    """
-    quantized = attempt.quantized
-    layers = [value for value in quantized.values if value.op == "linear"]
-    narrow = [value for value in layers if quantized.rounding[value].codes.dtype == "int8"]
-    if not narrow or RemedyKind.WIDE_WEIGHTS not in attempt.goal.kinds:
-        return None
-    return Remedies([*attempt.remedies, *(Remedy(RemedyKind.WIDE_WEIGHTS, x) for x in narrow)])
-
-
 def _score(attempt: Attempt) -> float:
     """A gain in the whole counts too, since the worst part may have a cause that comes next."""
     return (attempt.in_detail + min(attempt.measurement.meters.whole, 2 * TARGET)) / 2
