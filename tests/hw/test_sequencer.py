@@ -5,7 +5,7 @@ import pytest
 from amaranth.sim import Simulator
 
 from matloom.hw import legality
-from matloom.sim.emulator import _legal
+from matloom.sim.emulator import _is_aligned, _legal
 from matloom.spec.core import isa
 from matloom.spec.core.isa import Counter, Fault, Invert, Load, Source, Store
 from matloom.spec.core.machine import machine_of
@@ -193,7 +193,8 @@ def test_legality_is_the_emulators(arch):
                 value = rng.choice(near) if rng.random() < 0.4 else 8
                 word |= value % (1 << field.width) << field.offset
             try:
-                legal = _legal(arch, isa.decode(word.to_bytes(isa.INSTRUCTION_BYTES, "little")))
+                instruction = isa.decode(word.to_bytes(isa.INSTRUCTION_BYTES, "little"))
+                legal = _legal(arch, instruction) and _is_aligned(arch, instruction)
             except ValueError:
                 legal = False
             ctx.set(dut.instruction, word)

@@ -79,9 +79,10 @@ def test_parameters_keep_their_names_places_and_defaults(name):
     current = inspect.signature(getattr(matloom, name)).parameters
     positional = [key for key, one in released.items() if one.kind != one.KEYWORD_ONLY]
     assert list(current)[: len(positional)] == positional
-    assert {key: current[key].default for key in released} == {
-        key: one.default for key, one in released.items()
-    }
+    assert released.keys() <= current.keys()
+    # A parameter that every call had to give may gain a default.
+    defaults = {key: one.default for key, one in released.items() if one.default is not one.empty}
+    assert {key: current[key].default for key in defaults} == defaults
     assert all(one.default is not one.empty for key, one in current.items() if key not in released)
 
 
