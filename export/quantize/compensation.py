@@ -90,7 +90,7 @@ class Compensation:
             rounded[:, terms] = results.T
         return rounded
 
-    def stages(self) -> Iterator["Stage"]:
+    def stages(self) -> Iterator["RowGroup"]:
         """Yield all terms in a few groups. For a compensation by gradients, they are rows."""
         alone = np.ones(len(self.energy), bool)
         for terms, feedback in self._parts:
@@ -100,12 +100,12 @@ class Compensation:
                 own = slice(max(stop - size, 0), stop)
                 within, across = (torch.tensor(feedback[own, x]) for x in (own, slice(stop, None)))
                 shares = torch.linalg.solve_triangular(within, across, upper=True).numpy()
-                yield Stage(terms[own], terms[stop:], shares)
+                yield RowGroup(terms[own], terms[stop:], shares)
         if alone.any():
-            yield Stage.alone(np.flatnonzero(alone))
+            yield RowGroup.alone(np.flatnonzero(alone))
 
 
-class Stage(NamedTuple):
+class RowGroup(NamedTuple):
     """Rows of weights that are rounded together."""
 
     rows: Array
@@ -114,7 +114,7 @@ class Stage(NamedTuple):
     shares: Array
 
     @classmethod
-    def alone(cls, rows: Array) -> "Stage":
+    def alone(cls, rows: Array) -> "RowGroup":
         return cls(rows, rows[:0], np.zeros((len(rows), 0), np.float32))
 
     def targets(self, weights: Array, rounded: Array, steps: Array) -> Array:

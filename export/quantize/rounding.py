@@ -19,7 +19,7 @@ from ..real.evaluate import Dimensions, Inputs, one_by_one
 from ..real.values import Array, Value, identity, order
 from . import sum_width, weights
 from .calibrate import Statistics, typical_sizes
-from .compensation import Compensation, Stage
+from .compensation import Compensation, RowGroup
 from .folding import fold
 from .grids import grid_for
 from .language import Language
@@ -205,7 +205,7 @@ class Rounding:
             error = _error(wanted, rounded, steps, tried)
         return Rounded(codes, steps, step_unit, error)
 
-    def _stages(self, value: Value, bits: int) -> list[Stage]:
+    def _stages(self, value: Value, bits: int) -> list[RowGroup]:
         """Return the stages of a 4-bit layer whose rows can make up for each other."""
         is_own = self._key(value) is value
         if not (self._language and is_own and bits == packed.CODE_BITS):
@@ -278,7 +278,7 @@ def _round_rows(wanted: Array, bits: int, by_inputs: Compensation | None) -> tup
 
 
 def _round_in_stages(
-    wanted: Array, steps: Array, stages: Sequence[Stage], by_inputs: Compensation | None
+    wanted: Array, steps: Array, stages: Sequence[RowGroup], by_inputs: Compensation | None
 ) -> tuple[Array, Weights]:
     """Round to 4 bits as `_round_rows` does, with each stage making good those before it."""
     rounded, parts = np.empty_like(wanted), []
