@@ -243,7 +243,7 @@ PRESETS = {
         scratchpad_bytes=256 * KIB,  # The network's queues take some of the block RAM.
         memory="ddr3",
         memory_bytes=ddr3.CAPACITY_BYTES,
-        clock_mhz=125,
+        clock_mhz=130,
         ethernet=True,
     ),
     "colorlight-i9": Arch(
