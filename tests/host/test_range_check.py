@@ -376,7 +376,7 @@ def test_generation_goes_on_where_a_saturation_does_no_harm(cache):
 
 @pytest.mark.parametrize(
     "seeds",
-    [(*range(6), 52, 93, 188, 3067), pytest.param(range(4000, 4300), marks=pytest.mark.slow)],
+    [(*range(6), 52, 93, 188, 3067), pytest.param(range(10000, 10300), marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
 def test_random_models_return_no_wrong_sample(seeds):

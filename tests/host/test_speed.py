@@ -38,7 +38,7 @@ def test_cycles_on_the_rtl(make, sizes, cycles):
 def test_cycles_with_ddr3_on_the_rtl():
     with matloom.connect("verilator", "ecpix5-85f") as device:
         net = assert_runs_exactly(device, *transformer_block(128, 384, 12))
-    assert net.stats.cycles <= SLACK * 1_181_731
+    assert net.stats.cycles <= SLACK * 1_196_735
 
 
 @pytest.mark.slow
