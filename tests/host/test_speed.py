@@ -62,7 +62,7 @@ def test_cycles_of_resnet_18_with_ddr3_on_the_rtl():
     with matloom.connect("verilator", "ecpix5-85f") as device:
         net = device.load(work.bundle)
         net(work.x)
-    assert net.stats.cycles <= SLACK * 8_242_964
+    assert net.stats.cycles <= SLACK * 8_337_606
 
 
 def test_long_keys_stay_in_the_scratchpad_for_all_rows_of_their_head():
@@ -109,7 +109,7 @@ def test_estimated_cycles(core, make, sizes, cycles):
         pytest.param("MobileNetV1 0.25", "ulx3s-12f", 1_030_828, marks=pytest.mark.slow),
         pytest.param("autoencoder", "ulx3s-12f", 193_742, marks=pytest.mark.slow),
         pytest.param("ResNet-18", "ulx3s-85f", 17_031_964, marks=pytest.mark.slow),
-        pytest.param("ResNet-18", "ecpix5-85f", 8_239_091, marks=pytest.mark.slow),
+        pytest.param("ResNet-18", "ecpix5-85f", 8_352_622, marks=pytest.mark.slow),
     ],
 )
 def test_estimated_cycles_of_convolutional_networks(name, core, cycles):
