@@ -40,10 +40,11 @@ from .quantize.stage import Quantized, Quantizer
 from .real import masks
 from .real.evaluate import Inputs, evaluate, number, sizes_of
 from .real.extremes import Trees
+from .real.keys import centre_keys
 from .real.simplify import Rewriter, simplify
 from .real.values import Size, Value, order, transform
 from .repair import report
-from .repair.search import Attempt, Goal, repaired
+from .repair.search import Attempt, Goal, improved, repaired
 from .tracing import Trace, trace_for_all
 
 
@@ -117,7 +118,7 @@ def export_model(
 
     `matloom.export_model` opens the user's model and data, and describes the keywords. With a
     `timer`, the report of any repairs has their cost in cycles. The last `held_back` batches set
-    no range and round no weight: they only check the result.
+    no range and round no weight. They check the result, and may call for further repairs.
     """
     options = ExportOptions(wide_weights, host_fallback, outputs, weight_bits, sum_bits, tolerance)
     if isinstance(model, Foreign):
@@ -138,8 +139,9 @@ def export_model(
             simplified = _simplify(trace, held_back)
             checked = _check(captured, simplified)
             quantizer = _quantizer(captured, simplified, options, progress)
-            plain, best = repaired(_Attempts(captured, simplified, checked, quantizer, options))
-            measurements = _checked_measurements(best, simplified, checked, options)
+            attempts = _Attempts(captured, simplified, checked, quantizer, options)
+            plain, best = repaired(attempts)
+            best, measurements = _confirmed(plain, best, attempts, options)
             graph = _finished(best, measurements, simplified, options)
     accuracy = accuracy_record(measurements[-1], is_held_back=bool(simplified.held_back))
     warn_if_uncached(graph, model)
@@ -193,6 +195,7 @@ def _simplify(trace: Trace, held_back: int) -> Simplified:
     real.apply(lambda value, _: masks.expand_fill(value))
     simplify(real)
     centre(real, steps, dimensions)
+    centre_keys(real, steps, dimensions)
     if puts and any(value.op == FALLBACK for value in order(real.outputs)):
         raise MatloomError(
             "The model keeps state, which stays on the core, so the host cannot run any of its "
@@ -242,14 +245,27 @@ class _Attempts:
         self._interface: Interface | None = None
         self._goal: Goal | None = None
 
-    def __call__(self, remedies: Remedies) -> Attempt:
+    @property
+    def holds_back(self) -> bool:
+        return bool(self._simplified.held_back)
+
+    def __call__(self, remedies: Remedies, is_held_back: bool = False) -> Attempt:
         simplified, quantized = self._simplified, self._quantizer(remedies)
         small = self._assemble(quantized)
         graph = with_large_operators(with_late_division(small))
-        measurement = measure(graph, simplified.batches, self._checked.probes)
+        measurement = self._measure(graph, is_held_back)
         meters, dimensions = measurement.meters, simplified.trace.dimensions
         goal = self._goal = self._goal or self._options.goal(quantized.values, graph, meters)
-        return Attempt(quantized, small, graph, measurement, goal, simplified.steps, dimensions)
+        steps = simplified.steps
+        return Attempt(quantized, small, graph, measurement, goal, steps, dimensions, is_held_back)
+
+    def measured_again(self, attempt: Attempt, is_held_back: bool) -> Attempt:
+        measurement = self._measure(attempt.graph, is_held_back)
+        return replace(attempt, measurement=measurement, is_held_back=is_held_back)
+
+    def _measure(self, graph: Graph, is_held_back: bool) -> Measurement:
+        batches = self._simplified.held_back if is_held_back else self._simplified.batches
+        return measure(graph, batches, self._checked.probes)
 
     def _assemble(self, quantized: Quantized) -> Graph:
         trace, checked, rules = self._simplified.trace, self._checked, self._captured.rules
@@ -285,17 +301,30 @@ class _Attempts:
         )
 
 
-def _checked_measurements(
-    attempt: Attempt, simplified: Simplified, checked: Checked, options: ExportOptions
-) -> list[Measurement]:
-    """Return that of the calibration and that of any held-back batches, if both are good enough."""
-    graph, measurements = attempt.graph, [attempt.measurement]
-    tolerance, blame = options.least_accuracy(graph), partial(report.blame, attempt)
-    check_tolerance(graph, attempt.measurement, tolerance, blame)
-    if simplified.held_back:
-        measurements.append(measure(graph, simplified.held_back, checked.probes))
-        check_tolerance(graph, measurements[-1], tolerance, blame, "samples that were held back")
-    return measurements
+def _confirmed(
+    plain: Attempt, best: Attempt, attempts: _Attempts, options: ExportOptions
+) -> tuple[Attempt, list[Measurement]]:
+    """Return the last attempt, with its measurements: of the calibration, and of any held back.
+
+    A calibration can flatter a model by more than any estimate tells, ResNet-50's by 8 dB. Repairs
+    then go on, by what the samples that were held back show.
+    """
+    _check_accuracy(best, options)
+    if not attempts.holds_back:
+        return best, [best.measurement]
+    first = attempts.measured_again(best, is_held_back=True)
+    unseen = improved(plain, first, partial(attempts, is_held_back=True))
+    _check_accuracy(unseen, options)
+    if unseen is not first:
+        best = attempts.measured_again(unseen, is_held_back=False)
+        _check_accuracy(best, options)
+    return best, [best.measurement, unseen.measurement]
+
+
+def _check_accuracy(attempt: Attempt, options: ExportOptions) -> None:
+    data = "samples that were held back" if attempt.is_held_back else "calibration data"
+    tolerance, blame = options.least_accuracy(attempt.graph), partial(report.blame, attempt)
+    check_tolerance(attempt.graph, attempt.measurement, tolerance, blame, data)
 
 
 def _finished(

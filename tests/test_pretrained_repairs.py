@@ -15,6 +15,8 @@ from sklearn.datasets import load_sample_images
 
 import matloom
 from matloom.export.exporter import export_model
+from matloom.export.sources import builtin
+from matloom.export.sources.models import load_model
 from matloom.host.forecast import forecast
 from matloom.spec.core.arch import resolve_arch
 from tests import test_pretrained, test_pretrained_sound
@@ -55,11 +57,14 @@ def check_encoder(model, calibration, unseen):
 
 
 def test_mpnet():
+    """With the built-in texts, as a user has it who gives no option."""
     name = "sentence-transformers/all-mpnet-base-v2"
+    description = load_model(f"hf:{name}").description
+    parts = builtin.builtin_samples(description, builtin.CALIBRATION).parts
+    calibration = [{key: torch.as_tensor(x) for key, x in part.items()} for part in parts]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    texts = test_pretrained.CALIBRATION, test_pretrained.sentences(5)
-    batches = (dict(tokenizer(each, padding=True, return_tensors="pt")) for each in texts)
-    check_encoder(transformers.AutoModel.from_pretrained(name), *batches)
+    unseen = dict(tokenizer(test_pretrained.sentences(20), padding=True, return_tensors="pt"))
+    check_encoder(transformers.AutoModel.from_pretrained(name), calibration, unseen)
 
 
 def test_the_encoder_of_whisper():

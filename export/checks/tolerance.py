@@ -150,7 +150,7 @@ def check_tolerance(
     measurement: Measurement,
     tolerance: float,
     blame: Callable[[], str],
-    data: str = "calibration data",
+    data: str,
 ) -> None:
     """`blame` says what loses most, and `data` what was measured."""
     lowest, name = measurement.meters.lowest

@@ -28,6 +28,8 @@ _BLOCK = 64
 _DAMPING_POWER = 0.4
 #: A term with less than this share of the mean energy counts as silent.
 _SILENT = 1e-9
+#: This share of the terms, those with the least energy, count as quiet.
+_QUIET_SHARE = 0.25
 #: Rows are rounded in this many stages, each of which goes through all columns.
 _STAGES = 4
 
@@ -45,11 +47,13 @@ class Compensation:
     def __init__(self, rows: Array, noise: float) -> None:
         """`rows` are the inputs, less any mean that a bias takes back.
 
-        Every term is taken to have independent `noise` too, as a share of the mean energy.
+        Every term is taken to have independent `noise` too, as a share of the mean energy, or more
+        if the rows show that quiet terms wake. The rows of a sample must lie together.
         """
-        self._seen = np.square(rows).mean(axis=0, dtype=np.float64)
+        squares = np.square(rows)
+        self._seen = squares.mean(axis=0, dtype=np.float64)
         #: The mean square of each term.
-        self.energy = self._seen + noise * self._seen.mean()
+        self.energy = self._seen + max(noise * self._seen.mean(), _waking(squares))
         # A term that the calibration never wakes has no say.
         terms = np.flatnonzero(self._seen > _SILENT * self._seen.mean())
         pieces = np.array_split(terms, max(1, -(-len(terms) // _MOST_TERMS)))
@@ -125,6 +129,22 @@ class RowGroup(NamedTuple):
         shares = (self.shares * steps[self.earlier] / steps[self.rows, None]).astype(np.float32)
         owed = shares @ (weights[self.earlier] - rounded[self.earlier])
         return np.where(own == 0, 0, own + owed)
+
+
+def _waking(squares: Array) -> float:
+    """Return the energy that the terms which are quiet in one half of the rows gain in the other.
+
+    A late layer of a classifier has features that only some kinds of sample excite. Taken for
+    quiet, they would be given the others' errors, which costs ResNet-50 1.5 dB on new pictures.
+    """
+    if len(squares) < 2:
+        return 0.0
+    first, second = (half.mean(axis=0, dtype=np.float64) for half in np.array_split(squares, 2))
+    gains = []
+    for seen, unseen in ((first, second), (second, first)):
+        is_quiet = seen <= np.quantile(seen, _QUIET_SHARE)
+        gains.append(np.mean(unseen[is_quiet] - seen[is_quiet]))
+    return float(np.mean(gains))
 
 
 def _chance_share(units: Array, correlations: Array) -> float:

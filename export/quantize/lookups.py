@@ -16,6 +16,8 @@ _WIDTH = 1 << fixed.FRACTION_BITS
 _KNOTS = np.arange(CODE_MIN, CODE_MAX + 2, _WIDTH, dtype=np.float64)
 #: Where in a segment the function is sampled for a least-squares line.
 _PLACES = np.arange(3.5, _WIDTH, 8)
+#: A table's mean error counts this much more, since the next layer's sum adds it up term by term.
+_WEIGHT_OF_BIAS = 16
 
 #: Rounded values are spread a whole segment apart, so that a later table is exact on each.
 ROUNDED_SCALE = 1 / _WIDTH
@@ -86,9 +88,11 @@ def fit(
     """Return the table that does best on a sample of inputs, and its relative squared error."""
     tables = [each(function, scale, result_scale) for each in (_joined, _fitted_alone)]
     codes, wanted = fixed.quantize(sample, scale)[0], function(sample) / result_scale
-    errors = [float(np.mean((fixed.lookup(codes, table) - wanted) ** 2)) for table in tables]
-    best = int(errors[1] < errors[0])
-    return tables[best], errors[best] / max(float(np.mean(wanted**2)), 1e-300)
+    errors = [fixed.lookup(codes, table) - wanted for table in tables]
+    harms = [np.mean(error**2) + _WEIGHT_OF_BIAS * np.mean(error) ** 2 for error in errors]
+    best = int(harms[1] < harms[0])
+    signal = max(float(np.mean(wanted**2)), 1e-300)
+    return tables[best], float(np.mean(errors[best] ** 2)) / signal
 
 
 @cache

@@ -55,7 +55,8 @@ class PartScales:
             return {}
         layers = [reader for reader in group.readers if self._channels.folds(reader)]
         if layers and all(x in layers or x.op == "dequantize" for x in group.readers):
-            return self._for_layers(parts, ranges(CHANNEL_HEADROOM), layers, chosen)
+            shares = (0.0,) if any(map(self._may_wake, group.sources)) else (0.0, 0.5, 1.0)
+            return self._for_layers(parts, ranges(CHANNEL_HEADROOM), shares, layers, chosen)
         return self._for_ranges(group, parts, ranges, float(chosen[group.sources[0]]))
 
     def _most_unequal(self, group: Group) -> tuple[Parts, Callable[[float], Array]]:
@@ -92,13 +93,30 @@ class PartScales:
             np.maximum.at(ranges, parts.of(source), own)
         return ranges
 
+    def _may_wake(self, source: Value) -> bool:
+        """Tell features that sum up a whole sample, such as those of a pool.
+
+        Each answers to a few kinds of sample, so its peak says only which kinds the calibration
+        had. Scales that follow such peaks clip some 20 of ResNet-50's on each other picture.
+        """
+        is_layer = source.op == "linear" and not source["exact"]
+        if is_input(source) or is_layer or not source.rank:
+            return False
+        return self._statistics.results(source) == source.shape[-1]
+
     def _for_layers(
-        self, parts: Parts, ranges: Array, layers: Sequence[Value], chosen: Mapping[Value, Array]
+        self,
+        parts: Parts,
+        ranges: Array,
+        shares: Sequence[float],
+        layers: Sequence[Value],
+        chosen: Mapping[Value, Array],
     ) -> dict[Value, Array]:
         """Try scales that even out the columns of the layers, or the parts, or a little of both.
 
         A ReLU commutes with any positive factor, so training leaves each hidden unit at some size,
         and its column in the next layer at the inverse. Inputs in different units do the same.
+        Each of the `shares` is a trial: 0 evens out only the columns, and 1 only the parts.
         """
         energies, counts = np.zeros((2, parts.count))
         for layer in layers:
@@ -111,7 +129,7 @@ class PartScales:
         ranges = np.where(ranges > 0, ranges, np.median(ranges[ranges > 0]))
 
         best, to_beat = {}, self._worst_error(layers, chosen) * _CLEAR_GAIN
-        for share in (0.0, 0.5, 1.0):
+        for share in shares:
             even = covering(ranges**share / columns ** (1 - share), ranges * (energies > 0))
             scales = parts.spread(np.where(energies > 0, even, ranges / CODE_MAX))
             error = self._worst_error(layers, scales)

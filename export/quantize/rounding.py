@@ -151,7 +151,7 @@ class Rounding:
             if value in is_wanted:
                 rows = np.concatenate([x.reshape(-1, x.shape[-1]) for x in arrays])
                 if len(rows) > _MOST_ROWS:
-                    rows = rows[random.choice(len(rows), _MOST_ROWS, replace=False)]
+                    rows = rows[np.sort(random.choice(len(rows), _MOST_ROWS, replace=False))]
                 yield value, rows
 
     def _round_readers(self, layers: Sequence[Value], rows: Array) -> None:

@@ -126,7 +126,9 @@ class Candidates:
             widened = (Remedy(RemedyKind.WIDE_FILTERS, layer) for layer in filters)
             yield Candidate((Remedy(RemedyKind.BANDS, table, total), *widened), segments | lost)
         elif self._given.is_one_table(table):
-            if parts and self._range(table["x"]) > WIDEST_UNCLIPPED * parts.limit:
+            # A function that goes on rising gains even unclipped: its table holds only the bend.
+            is_wide = parts and self._range(table["x"]) > WIDEST_UNCLIPPED * parts.limit
+            if parts and (is_wide or parts.form is not Form.FLAT):
                 yield Candidate(self._zoom(table, parts), segments)
             else:
                 yield Candidate((Remedy(RemedyKind.TWO_TABLES, table),), segments)
@@ -190,6 +192,8 @@ class Candidates:
         peak = max(self._ranges[each].peak for each in group.sources)
         share = (HEADROOM / 2 * peak / self._range(source)) ** 2
         is_steady = all(map(self._has_steady_peak, group.sources))
+        # Past a norm no input can scale a value, so steady peaks leave no risk of clipping.
+        is_safe = is_steady and self._after_norms.issuperset(group.sources)
         is_wide = any(x in given.two_tables or x in given.bounded for x in group.readers)
         # A signal that needs bands is as wide in the layers around them. A state may yet grow.
         has_state = any(x.op in ("state", "previous") for x in group.sources)
@@ -198,13 +202,13 @@ class Candidates:
             # A table's result has the range that its operand can give it.
             tables = [x for x in group.readers if x.op == "table" and self._scales[x].size == 1]
             lost = self._whole(Cause.ROUNDING, *group.sources, *tables)
-            remedy = Remedy(RemedyKind.LESS_HEADROOM, source, is_steady)
+            remedy = Remedy(RemedyKind.LESS_HEADROOM, source, is_safe)
             yield Candidate((remedy,), {each: loss * (1 - share) for each, loss in lost.items()})
 
     def _has_steady_peak(self, source: Value) -> bool:
-        """Tell a value that peaks alike in all samples, and whose size no input can scale."""
+        """Tell a computed value that peaks alike in all samples."""
         peaks = self._losses.peaks.get(source, [])
-        if source not in self._after_norms or source.op not in _RESCALED or len(peaks) < _FEW_PEAKS:
+        if source.op not in _RESCALED or len(peaks) < _FEW_PEAKS:
             return False
         return bool(np.median(peaks) >= _STEADY * self._ranges[source].peak)
 

@@ -2,11 +2,15 @@
 
 A bundle knows no core, and its calls may have any number of rows. With few rows the time goes to
 reading weights, and with many to computing. So a remedy adds a share to each, and the price of
-some remedies is the larger of their two shares.
+some remedies is the larger of their two shares. The fewest rows are those of one sample, with each
+free length at 1. A picture has so many that even then most of the time goes to computing.
 """
 
+import math
 from collections.abc import Iterable
 from functools import cache
+
+from matloom.spec.core.stream import ceil_div
 
 from ..quantize.remedies import Remedy, RemedyKind
 from ..quantize.stage import Quantized
@@ -20,6 +24,12 @@ from ..real.values import Value
 _PASS = 64
 #: A product occupies all columns of that array, however few it has.
 ARRAY_COLUMNS = 16
+#: That array does this many multiply-accumulates while the ECPIX-5's memory reads a byte.
+_WORK_OF_A_BYTE = 60
+#: Weights are read again for each block: this many rows, or as many as fit in so many codes.
+_BLOCK_ROWS, _ROOM = 128, 1 << 17
+#: Reading that hides under computing still takes this share of its time, in Whisper's encoder.
+_UNHIDDEN = 0.1
 _TABLE_BYTES = 4096
 #: A call reads few rows of an embedding. Its size counts a little all the same, since it must fit.
 _READ_SHARE = 0.01
@@ -27,7 +37,8 @@ _READ_SHARE = 0.01
 _PASSES = {"softmax": 3, "normalize": 2}
 _PASSES |= dict.fromkeys(("table", "constant", "previous", "carry", *views.VIEWS), 0)
 #: The passes that a zoom adds, and those that clip an operand which has a scale for each channel.
-_ZOOM_PASSES, _CLIPPING_PASSES = {Form.FLAT: 1, Form.GATED: 3, Form.HINGED: 4}, 2
+#: Clipping takes two, but they part the layers around them, which costs Whisper as much again.
+_ZOOM_PASSES, _CLIPPING_PASSES = {Form.FLAT: 1, Form.GATED: 3, Form.HINGED: 4}, 4
 #: Of the bands of a sum: the copies of each of its operators, and the passes that join them.
 _COPIES, _JOINING_PASSES = 5, 20
 
@@ -38,7 +49,7 @@ class Prices:
         self._quantized, self._results = quantized, quantized.statistics.results
         on_core = [value for value in quantized.values if not value.on_host]
         self._work = max(sum(map(self._work_of, on_core)), 1)
-        self._bytes = max(sum(map(self._bytes_of, on_core)), _TABLE_BYTES)
+        self._bytes = max(sum(map(self._least_time_of, on_core)), _TABLE_BYTES)
         self._shares = cache(self._find_shares)
 
     def __call__(self, remedies: Iterable[Remedy]) -> float:
@@ -51,14 +62,12 @@ class Prices:
         one_pass, work, read = _PASS * self._results(value), 0.0, 0.0
         if kind in (RemedyKind.WIDE_WEIGHTS, RemedyKind.WIDE_FILTERS):
             weight = stored_weight(value)
-            read = sum(
-                self._bytes_of(x) for x in self._quantized.values if stored_weight(x) is weight
-            )
+            sharing = (x for x in self._quantized.values if stored_weight(x) is weight)
+            read = sum(map(self._time_of_wider_weights, sharing))
         elif kind is RemedyKind.SECOND_ROWS:
-            read = ARRAY_COLUMNS * value["weight"].shape[1]
-            work = one_pass * min(len(detail), 2) + read * self._results(value) / len(
-                value["weight"]
-            )
+            columns, terms = value["weight"].shape
+            added, rows = ARRAY_COLUMNS * terms, self._results(value) / columns
+            work, read = one_pass * min(len(detail), 2) + added * rows, added
         elif kind is RemedyKind.ZOOM:
             work, read = one_pass * _ZOOM_PASSES[detail.form], _TABLE_BYTES
         elif kind is RemedyKind.CLIPPED_CHANNELS:
@@ -69,6 +78,7 @@ class Prices:
             squares = _PASS * sum(map(self._results, detail.squares))
             work = _COPIES * (squares + sum(map(self._work_of, detail.sums)))
             work, read = work + _JOINING_PASSES * one_pass, _JOINING_PASSES * _TABLE_BYTES
+        read += work * self._least_share(value) / _WORK_OF_A_BYTE
         return work / self._work, read / self._bytes
 
     def _work_of(self, value: Value) -> float:
@@ -80,9 +90,29 @@ class Prices:
             terms = self._quantized.statistics.size(value["a"].shape[-1])
         return float(results * max(terms, _PASS * _PASSES.get(value.op, 1)))
 
+    def _least_share(self, value: Value) -> float:
+        """Return the share of an operator's work on one sample that is left on the fewest rows."""
+        fewest = math.prod(size for size in value.shape if isinstance(size, int))
+        return min(fewest / max(self._results(value), 1), 1.0)
+
+    def _least_time_of(self, value: Value, widening: int = 1) -> float:
+        """Return an operator's time on the fewest rows, as the bytes that take as long to read."""
+        computing = self._work_of(value) * self._least_share(value) / _WORK_OF_A_BYTE
+        return max(widening * self._bytes_of(value), computing)
+
+    def _time_of_wider_weights(self, value: Value) -> float:
+        exposed = self._least_time_of(value, widening=2) - self._least_time_of(value)
+        return max(exposed, _UNHIDDEN * self._bytes_of(value))
+
     def _bytes_of(self, value: Value) -> float:
         """Return what a call reads of an operator's weights or table."""
         if stored_weight(value) is None:
             return _TABLE_BYTES * (value.op == "table")
-        share = _READ_SHARE if value.op == "embedding" else 1.0
-        return self._quantized.rounding[value].codes.nbytes * share
+        reads = _READ_SHARE if value.op == "embedding" else _blocks(value)
+        return self._quantized.rounding[value].codes.nbytes * reads
+
+
+def _blocks(layer: Value) -> int:
+    rows = math.prod(size for size in layer.shape[:-1] if isinstance(size, int))
+    fitting = max(_ROOM // sum(layer["weight"].shape), 1)
+    return ceil_div(rows, min(fitting, _BLOCK_ROWS))

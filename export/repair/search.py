@@ -19,8 +19,9 @@ from .prices import Prices
 
 #: A model that is this accurate, in decibels, gets no remedy. One under it gets any that it needs.
 TARGET = 32.0
-#: While they are cheap, remedies go on this far past the target; in the worst channel, half as far.
-_MARGIN = 6.0
+#: While they are cheap, remedies go on this far past the target, and this far in the worst channel.
+#: Whisper's encoder is 5 dB less accurate on speech than on a calibration that is mostly silence.
+_MARGIN, _MARGIN_IN_DETAIL = 9.0, 3.0
 #: They are cheap up to this share of the model's time, or up to a quarter more than is needed.
 _BUDGET, _FURTHER = 0.045, 1.25
 #: The calibration flatters rounded weights by up to this much: all-mpnet-base-v2's by 4.2 dB.
@@ -36,7 +37,7 @@ _STRICTER = 3.0
 _MOST_GAIN_OF_A_ROUND = 15.0
 #: Each round measures the model again. A small one gets the most rounds, and a large one as many
 #: as this much work allows, which is about a minute's, but no fewer than a repair mostly needs.
-_MOST_ROUNDS, _MOST_WORK, _FEWEST_ROUNDS = 8, 3e11, 2
+_MOST_ROUNDS, _MOST_WORK, _FEWEST_ROUNDS = 8, 3e11, 3
 #: A round is kept if it gains this much, and the search ends after so many in a row that do not.
 _LEAST_GAIN, _PATIENCE = 0.3, 2
 #: A model is also repaired if its worst channel is under this, and finer functions would gain that
@@ -59,7 +60,7 @@ class Goal:
 
 @dataclass(frozen=True)
 class Attempt:
-    """The model, quantized with some remedies and measured on the calibration."""
+    """The model, quantized with some remedies and measured."""
 
     quantized: Quantized
     #: As it was emitted, and with its large operators.
@@ -70,6 +71,8 @@ class Attempt:
     #: The calibration's batches, each with its real states.
     steps: Sequence[Inputs]
     dimensions: Dimensions
+    #: Whether the measurement is of samples that were held back, and not of the calibration.
+    is_held_back: bool = False
 
     @property
     def remedies(self) -> tuple[Remedy, ...]:
@@ -81,7 +84,8 @@ class Attempt:
 
     @property
     def is_judged_in_detail(self) -> bool:
-        return self.goal.tolerance is None and not self._has_attention
+        """Samples that were held back are too few to tell the accuracy of each channel."""
+        return self.goal.tolerance is None and not self._has_attention and not self.is_held_back
 
     @cached_property
     def lowest(self) -> float:
@@ -115,17 +119,26 @@ class Attempt:
         if self.goal.tolerance is not None:
             return self.goal.tolerance - accuracy
         short = TARGET + margin - accuracy
-        if short <= -_MOST_FLATTERY:  # Most models are, and are spared the search for losses.
+        # Most models are far enough above it, and are spared the search for losses.
+        if short <= -_MOST_FLATTERY or self.is_held_back:
             return short
         return short + min(self.losses.flattery, _MOST_FLATTERY)
 
 
 def repaired(attempt_with: Callable[[Remedies], Attempt]) -> tuple[Attempt, Attempt]:
     """Return the attempt with no remedy, and the best one. A good enough model has only one."""
-    first = best = latest = attempt_with(Remedies())
+    plain = attempt_with(Remedies())
+    return plain, improved(plain, plain, attempt_with)
+
+
+def improved(
+    plain: Attempt, first: Attempt, attempt_with: Callable[[Remedies], Attempt]
+) -> Attempt:
+    """Return the best attempt that adds to the remedies of `first`. `plain` has none."""
     if not _needs_repair(first):
-        return first, first
-    prices, failures = Prices(first.quantized), 0
+        return first
+    best = latest = first
+    prices, failures = Prices(plain.quantized), 0
     affordable = int(_MOST_WORK / work_of(first.graph, first.measurement))
     for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)):
         further = _next_remedies(latest, prices)
@@ -141,7 +154,7 @@ def repaired(attempt_with: Callable[[Remedies], Attempt]) -> tuple[Attempt, Atte
         best, failures = (latest, 0) if is_better else (best, failures + 1)
         if failures == _PATIENCE:
             break
-    return first, best
+    return best
 
 
 def _score(attempt: Attempt) -> float:
@@ -164,7 +177,7 @@ def _needs_repair(attempt: Attempt) -> bool:
 def _next_remedies(attempt: Attempt, prices: Prices) -> list[Remedy]:
     wanted = max(
         attempt.shortfall(attempt.overall, _MARGIN),
-        attempt.shortfall(attempt.in_detail, _MARGIN / 2),
+        attempt.shortfall(attempt.in_detail, _MARGIN_IN_DETAIL),
     )
     needed = attempt.shortfall(attempt.in_detail)
     if not attempt.remedies and attempt.shortfall(attempt.overall) <= 0:

@@ -66,7 +66,7 @@ def test_the_pretrained_one_detects_what_it_does_in_pytorch(tmp_path):
         for detection in each[own]
         if detection[1] > 0.9
     ]
-    print(f"{len(best)} detections, whose least overlap is {min(best):.3f}")
+    print(*results, f"{len(best)} detections, whose least overlap is {min(best):.3f}", sep="\n")
     assert min(best) > 0.9
 
 

@@ -83,8 +83,7 @@ def test_yolov8_at_320(full_size):
         accuracy(wanted[:, part], found[:, part]) for part in (slice(4), slice(4, None))
     )
     print(f"Boxes {boxes:.1f} dB, scores {scores:.1f} dB. {bundle.repairs}")
-    # The aim for scores is 35 dB too. They reach 31.4, since repairs stop at 32.
-    assert boxes > 35 and scores > 30 and net.stats.host_ops == []
+    assert boxes > 35 and scores > 35 and net.stats.host_ops == []
 
 
 @pytest.mark.slow

@@ -237,3 +237,39 @@ def test_outlier_channels_leave_the_others_their_precision():
     x[:, 0, 5] = 3000  # as language models have on their first token
     found, _ = run(matloom.export_model(model, x), x)
     assert decibels(found[:, 1:], model(x)[:, 1:].detach().numpy()) > 28
+
+
+class LoudKeys(nn.Module):
+    """All keys share a large part, as those of wav2vec2's last block do."""
+
+    def __init__(self, shows_keys=False):
+        super().__init__()
+        self.query, self.key = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.query.weight.data *= 4
+        self.key.bias.data += 3000
+        self.shows_keys = shows_keys
+
+    def forward(self, x):
+        parts = self.query(x), self.key(x), x
+        heads = [part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts]
+        result = F.scaled_dot_product_attention(*heads)
+        return (result, parts[1]) if self.shows_keys else result
+
+
+def test_what_all_keys_share_costs_the_scores_no_bits():
+    torch.manual_seed(0)
+    model, x = LoudKeys(), torch.randn(3, 9, WIDTH)
+    bundle = matloom.export_model(model, torch.randn(16, 9, WIDTH))
+    with matloom.connect("emu") as device:
+        net = device.load(bundle)
+        assert decibels(net(x), model(x).detach().numpy()) > 35 and not bundle.repairs
+        assert matloom.compare(model, net, x).passed
+    assert "key" in [layer.module for layer in bundle.graph.layers]
+
+
+def test_keys_that_are_also_an_output_keep_their_mean():
+    torch.manual_seed(0)
+    model, x = LoudKeys(shows_keys=True), torch.randn(16, 9, WIDTH)
+    model.key.bias.data -= 2950
+    (_, keys), _ = run(matloom.export_model(model, x), x[:2])
+    assert decibels(keys, model(x[:2])[1].detach().numpy()) > 40

@@ -9,6 +9,7 @@ from torch import nn
 
 import matloom
 from matloom import MatloomError
+from matloom.export import exporter
 from tests.export.checks import decibels, leaves, run
 from tests.export.signals import cancelling, loud_channel
 
@@ -74,3 +75,25 @@ def test_a_model_that_meets_its_tolerance_stays_on_a_small_core(curve, loudness)
         found = device.load(matloom.export_model(model, x))(x[:16])
     assert decibels(*leaves(found), *leaves(model(x[:16]))) > 28
     assert "16-bit weights" in matloom.export_model(model, x, sum_bits=48).repairs
+
+
+def test_samples_that_were_held_back_call_for_repairs_that_the_calibration_does_not():
+    layer, (calibration, held_back, x) = nn.Linear(16, 8, bias=False), torch.randn(3, 64, 16)
+    # All weights share a large part, which cancels on the other samples and leaves a small result.
+    layer.weight.data += 4
+    held_back, x = (each - each.mean(1, keepdim=True) for each in (held_back, x))
+    assert not exporter.export_model(layer, [calibration], sum_bits=48).repairs
+    bundle = exporter.export_model(layer, [calibration, held_back], sum_bits=48, held_back=1)
+    assert "16-bit weights" in bundle.repairs
+    assert decibels(*leaves(run(bundle, x)[0]), *leaves(layer(x))) > 35
+
+
+def test_a_pooled_feature_that_the_calibration_left_quiet_may_wake():
+    features, head = nn.Conv1d(256, 256, 1, bias=False), nn.Linear(256, 64)
+    features.weight.data = torch.eye(256)[..., None]
+    model = nn.Sequential(features, nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), head)
+    calibration, x = torch.randn(2, 8, 256, 49) * 0.4 - 1
+    calibration[:, :4] += 2 + torch.rand(8, 4, 1)
+    x[:, 4:8] += 2 + torch.rand(8, 4, 1)
+    found, saturations = run(matloom.export_model(model, calibration), x[:2])
+    assert decibels(*leaves(found), *leaves(model(x[:2]))) > 35 and not saturations

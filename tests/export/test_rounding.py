@@ -65,6 +65,20 @@ def test_independent_inputs_and_whole_weights_are_rounded_as_they_are(rows):
     np.testing.assert_array_equal(compensation.round(whole, grid), whole)
 
 
+def test_terms_that_wake_in_other_samples_are_not_given_the_errors():
+    def samples(rng, count):
+        """Each sample excites its own tenth of the terms, alike at all its 40 positions."""
+        excited = rng.random((count, 1, 96)) < 0.1
+        rows = np.where(excited, 1, 0.01) * (rng.normal(size=(count, 40, 1)) + 0.3)
+        return (rows * rng.normal(1, 0.2, rows.shape)).reshape(-1, 96).astype(np.float32)
+
+    rng, grid = np.random.default_rng(0), EvenGrid(8)
+    weights, x = in_steps(rng, 127), samples(rng, 100).T
+    rounded = Compensation(samples(rng, 6), NOISE).round(weights, grid)
+    plain = decibels(weights @ x, grid.nearest(weights) @ x)
+    assert decibels(weights @ x, rounded @ x) > plain - 1
+
+
 class Tied(nn.Module):
     """No width here is a whole number of spans, or of bytes."""
 

@@ -12,6 +12,8 @@ from matloom.data.description import Description
 from matloom.data.samples import read_calibration_file
 from matloom.data.text import Sample, Tokenizer
 
+from ..hub_tasks import FEATURES
+
 _FOLDER = Path(__file__).parent
 CALIBRATION, HELD_BACK = "calibration", "held_back"
 _PICTURES = {
@@ -59,6 +61,9 @@ def _texts(description: Description, tokenizer: Tokenizer, which: str) -> Sequen
     # of the single texts are enough for its few outputs, and make its export quicker.
     if description.task == "text-classification" and tokenizer.takes_pairs:
         return [*texts[::2], *pairs] if which == CALIBRATION else [*texts, *pairs]
+    # Every channel of an embedding counts, so it is worth the longer export.
+    if description.task == FEATURES and which == CALIBRATION:
+        return [*texts, *stored["further"]]
     return texts
 
 
