@@ -188,13 +188,16 @@ class Workspace:
         # Neighbours with the same initial code are filled as one state, by one copy.
         for initial, group in groupby(self._states, lambda state: state.args["initial"]):
             members = list(group)
-            name, codes = members[0].name, state_bytes(members) // 2
-            cols = math.gcd(codes, _FILL_ROW)
-            addresses[name] = self._addresses[name]
-            values[f"{name}@row"] = np.full(cols, initial, np.int16)
-            put = {"state": Ref(name), "x": Ref(f"{name}@row"), "rows": codes // cols}
-            nodes.append(Node(name, "state", {"shape": (codes // cols, cols), "initial": initial}))
-            nodes.append(Node(f"{name}@filled", "put", put))
+            start, codes = self._addresses[members[0].name], state_bytes(members) // 2
+            # Long rows are stored twice as fast as short ones, so only the last is short.
+            rows, rest = divmod(codes, _FILL_ROW)
+            for shape in filter(math.prod, [(rows, _FILL_ROW), (1, rest)]):
+                name = f"@from {start}"
+                addresses[name], values[f"{name}@row"] = start, np.full(shape[1], initial, np.int16)
+                put = {"state": Ref(name), "x": Ref(f"{name}@row"), "rows": shape[0]}
+                nodes.append(Node(name, "state", {"shape": shape, "initial": initial}))
+                nodes.append(Node(f"{name}@filled", "put", put))
+                start += 2 * math.prod(shape)
         segment = Segment([], nodes, [], list(values))
         room = range(self._top, self.weights.arch.memory_bytes)
         self._run_program(build(segment, self.weights, values, room, addresses), values)

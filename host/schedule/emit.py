@@ -278,7 +278,10 @@ class _Emitter:
             tile = self.tiles[write.tile]
             if tile.first == step and not (tile.loaded or self._head(write.tile)):
                 self.turns[write.tile] += 1
-            self.contents.pop(write.tile, None)
+            # A copy that stores the tile which it loaded leaves it as it was.
+            is_unchanged = op.recipe.unit is Worker.DMA and reads[0].moves
+            if not (is_unchanged and reads[0].tile == write.tile):
+                self.contents.pop(write.tile, None)
         if op.recipe is AVERAGE:
             self._invert_totals(step, visible)
 

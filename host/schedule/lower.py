@@ -22,6 +22,7 @@ from matloom.support.errors import CapacityError, MatloomError
 from .constants import Constants
 from .masks import is_causal_view, takes_corners
 from .operation import Kernel, Operation
+from .panels import lay_in_panels
 from .queries import by_head
 from .recipes import AVERAGE, COPY, POOL, RECIPES, TRANSPOSE, Worker, recipe_of
 from .segments import Segment
@@ -68,6 +69,7 @@ def lower(segment: Segment, constants: Constants, values: Values, states: States
         operation.out.buffer.writers.append(index)
         for operand in operation.operands:
             operand.buffer.readers.append(index)
+    lay_in_panels(machine_of(constants.arch), lowering.operations)
     return LoweredSegment(lowering.operations, lowering.uploads, lowering.downloads)
 
 

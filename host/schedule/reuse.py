@@ -96,24 +96,27 @@ def cut_into_pieces(
 
     That costs traffic, but leaves the scratchpad to a long attention's scores.
     """
-    tiles, array = list(tiles), machine.compute.array
-    codes = int(_PIECE_SHARE * machine.scratchpad.codes)
+    tiles = list(tiles)
     for operation, (*reads, _) in zip(members, accesses, strict=True):
         index = reads[-1].tile
         if index is None or not tiles[index].large:
             continue
         if operation.operands[-1].col_stride != 1:
             continue  # A load that transposes is too slow to repeat.
-        cols, depth = tiles[index].height, tiles[index].width
-        if groups := codes // (array.cols * depth):
-            cols = min(cols, groups * array.cols)
-        else:
-            # The accumulators hold a sum from piece to piece for one group of columns only.
-            cols = min(cols, array.cols)
-            pieces = ceil_div(cols * depth, codes)
-            depth = min(depth, ceil_div(depth, pieces * array.rows) * array.rows)
+        cols, depth = piece_shape(machine, tiles[index].height, tiles[index].width)
         tiles[index] = tiles[index]._replace(height=cols, width=depth, large=False, partial=True)
     return tiles
+
+
+def piece_shape(machine: Machine, cols: int, depth: int) -> tuple[int, int]:
+    """Return the columns and the terms of a piece of a stationary operand."""
+    array, codes = machine.compute.array, int(_PIECE_SHARE * machine.scratchpad.codes)
+    if groups := codes // (array.cols * depth):
+        return min(cols, groups * array.cols), depth
+    # The accumulators hold a sum from piece to piece for one group of columns only.
+    cols = min(cols, array.cols)
+    pieces = ceil_div(cols * depth, codes)
+    return cols, min(depth, ceil_div(depth, pieces * array.rows) * array.rows)
 
 
 def work_in_place(

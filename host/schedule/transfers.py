@@ -34,11 +34,7 @@ class Transfers(NamedTuple):
             for fields in self._listed(matrix, rows, cols, tile, width):
                 yield isa.Load(**fields, narrow=matrix.gather.narrow)
             return
-        for run in matrix.runs(rows):
-            memory = self.addresses[matrix.buffer] + 2 * matrix.at(run.start, cols.start)
-            scratch = tile + (run.start - rows.start) * width
-            outer = Span(len(run), matrix.row_stride, width)
-            inner = Span(len(cols), matrix.col_stride, 1)
+        for memory, scratch, outer, inner in self._blocks(matrix, rows, cols, tile, width):
             # The DMA reads consecutive codes along its inner axis, and so transposes if that is
             # the rows'. If neither axis is consecutive, the shorter one takes an instruction for
             # each of its codes.
@@ -60,12 +56,22 @@ class Transfers(NamedTuple):
             for fields in self._listed(matrix, rows, cols, tile, width):
                 yield isa.Store(**fields)
             return
-        for run in matrix.runs(rows):
-            memory = self.addresses[matrix.buffer] + 2 * matrix.at(run.start, cols.start)
-            scratch = tile + (run.start - rows.start) * width
-            outer = Span(len(run), matrix.row_stride, width)
-            for fields in _pieces(memory, scratch, outer, len(cols), 1):
+        for memory, scratch, outer, inner in self._blocks(matrix, rows, cols, tile, width):
+            for fields in _pieces(memory, scratch, outer, inner.length, 1):
                 yield isa.Store(**fields)
+
+    def _blocks(
+        self, matrix: Matrix, rows: range, cols: range, tile: int, width: int
+    ) -> Iterator[tuple[int, int, Span, Span]]:
+        """Yield the parts that are evenly spaced: where each starts on both sides, and its axes."""
+        start, panels = self.addresses[matrix.buffer], matrix.buffer.panels
+        for run in matrix.runs(rows):
+            offset = matrix.at(run.start, cols.start)
+            scratch = tile + (run.start - rows.start) * width
+            whole = range(len(cols)), offset, matrix.row_stride
+            for part, stored_at, pitch in panels.parts(offset, len(cols)) if panels else [whole]:
+                outer, inner = Span(len(run), pitch, width), Span(len(part), matrix.col_stride, 1)
+                yield start + 2 * stored_at, scratch + part.start, outer, inner
 
     def _listed(
         self, matrix: Matrix, rows: range, cols: range, tile: int, width: int

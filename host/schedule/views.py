@@ -21,6 +21,23 @@ class Origin(enum.Enum):
     STATE = enum.auto()
 
 
+class Panels(NamedTuple):
+    """A matrix that is stored `width` columns at a time. Its views know nothing of that."""
+
+    rows: int
+    cols: int
+    width: int
+
+    def parts(self, offset: int, count: int) -> Iterator[tuple[range, int, int]]:
+        """Cut some codes of a row by panel. Yield which they are, their offset, and its width."""
+        row, first = divmod(offset, self.cols)
+        for edge in range(first - first % self.width, first + count, self.width):
+            width = min(self.width, self.cols - edge)
+            start, stop = max(edge, first), min(edge + width, first + count)
+            stored_at = edge * self.rows + row * width + start - edge
+            yield range(start - first, stop - first), stored_at, width
+
+
 @dataclass(eq=False)
 class Buffer:
     """`size` consecutive codes, which a `Placement` puts in memory or in the scratchpad."""
@@ -32,6 +49,8 @@ class Buffer:
     fixed_address: int | None = None
     #: Whether the host reads it after the run.
     downloaded: bool = False
+    #: How it lies in memory, if not in order.
+    panels: Panels | None = None
     #: The operations that write it and read it, by position.
     writers: list[int] = field(default_factory=list)
     readers: list[int] = field(default_factory=list)

@@ -42,10 +42,10 @@ def transformer_block(tokens, width, heads):
     return b.finish(b.encoder_block(b.input(1, tokens, width), heads))
 
 
-def long_attention(tokens, late):
-    """One head, of the size that Whisper's are. An older bundle does not divide `late`."""
+def long_attention(tokens, late, heads=1):
+    """Heads of the size that Whisper's are. An older bundle does not divide `late`."""
     b = Shapes(0)
-    return b.finish(b.attention(b.input(1, tokens, 8), 1, 64, late))
+    return b.finish(b.attention(b.input(1, tokens, 8), heads, 64, late))
 
 
 def minilm(tokens):

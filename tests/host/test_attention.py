@@ -106,6 +106,20 @@ def test_random_transformers_equal_the_graph(seed):
     run(*random_transformer(seed))
 
 
+@pytest.mark.parametrize(
+    ("texts", "length", "target"),
+    [(1, 150, "emu"), (1, 203, "emu"), (2, 131, "emu"), (1, 150, "verilator")],
+)
+def test_long_keys_and_values_lie_in_panels(texts, length, target):
+    b, arch = Builder(length), Arch(rows=4, cols=4, lanes=4, scratchpad_bytes=4096, memory="axi")
+    network = b.finish(b.attention(b.input(texts, length, 5), heads=3, size=8, late=True))
+    with matloom.connect(target, arch) as device:
+        (program,) = assert_runs_exactly(device, *network).plan.programs
+    widths = {buffer.panels.width for buffer in program.placement.addresses if buffer.panels}
+    # A panel of the keys is a head. The values of several texts would not line up with theirs.
+    assert widths == ({8, 16} if texts == 1 else {8})
+
+
 def causal_attention(length, causal):
     b = Builder(0)
     q, k, v = b.input(2, length, 8), b.input(2, 8, length), b.input(2, length, 8)

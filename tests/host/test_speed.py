@@ -85,6 +85,7 @@ def test_long_keys_stay_in_the_scratchpad_for_all_rows_of_their_head():
         pytest.param("kv260", minilm, (128,), 1_700_727, marks=pytest.mark.slow),
         ("ecpix5-85f", long_attention, (1500, False), 3_569_467),
         ("ecpix5-85f", long_attention, (1500, True), 2_805_039),
+        ("ecpix5-85f", long_attention, (1500, True, 2), 5_387_470),
         ("ecpix5-85f", mlp, (512, 512, 1024), 1_153_266),
         ("ecpix5-85f", mlp, (1, 512, 1024), 127_561),
         ("kv260", mlp, (1, 512, 1024), 18_618),
