@@ -32,7 +32,7 @@ from .schedule.constants import Constants
 from .schedule.segments import segments_on
 from .stats import Stats, Totals
 from .stream_state import StreamState
-from .texts import Texts, texts_of
+from .texts import Texts, texts_of, time_of_half_a_batch
 from .transport.runner import Runner
 from .workspace import Workspace
 
@@ -262,8 +262,13 @@ class Net:
         self._first_length = self._first_length or texts.length
         return texts if texts.can_be_cut or texts.length != self._first_length else None
 
+    @cached_property
+    def _half_time(self) -> float:
+        return time_of_half_a_batch(self.bundle.graph, self.arch)
+
     def _run_texts(self, texts: Texts, totals: Totals, suspects: Suspects) -> list[NDArray[Any]]:
-        groups, parts = list(texts.groups(self.arch.block_rows, self.plan is None)), []
+        rows, is_first_call, parts = self.arch.block_rows, self.plan is None, []
+        groups = list(texts.groups(rows, is_first_call, lambda: self._half_time))
         for group in groups:
             samples = Samples(self.bundle.graph, group.inputs)
             places = np.pad(group.samples, (0, samples.count - len(group.samples)), "edge")

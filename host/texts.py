@@ -5,20 +5,26 @@ texts are sorted by length, and go in batches whose length and size come from sh
 graph's `Masking` says that this changes no bit of a result.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from matloom.spec.core.arch import Arch
 from matloom.spec.model.graph import Graph
 from matloom.spec.model.lengths import length_axes, resized, text_lengths, with_length
 from matloom.spec.model.signature import Arrays
+from matloom.support.errors import MatloomError
+
+from .forecast import forecast
 
 #: For texts that fill no batch. From 16 on, each is at most half as much again as the one before.
 _LENGTHS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 #: From about this many sentences on, the rows that MiniLM saves pay for planning more programs.
 _MANY_TEXTS = 4096
+#: From this many batches on, it pays to find out whether half batches are quicker, at this length.
+_MANY_BATCHES, _TRIED_LENGTH = 8, 32
 
 
 class TextGroup(NamedTuple):
@@ -46,16 +52,23 @@ class Texts:
     def can_be_cut(self) -> bool:
         return bool((self._needed < self.length).any())
 
-    def groups(self, rows: int, is_first_call: bool = False) -> Iterator[TextGroup]:
+    def groups(
+        self, rows: int, is_first_call: bool = False, half_time: Callable[[], float] = lambda: 1.0
+    ) -> Iterator[TextGroup]:
         """Yield batches of at most `rows` tokens, or of one text, from the longest text down.
 
         Filling batches evenly saves a tenth of the rows, but takes twice the programs. A net's
         first call may be its only one, so it does that only for very many texts.
+        `half_time` is as `time_of_half_a_batch`.
         """
         evenly = not is_first_call or len(self._needed) >= _MANY_TEXTS
         waiting = np.argsort(-self._needed, kind="stable")
+        share = half_time() if evenly and self._needed.sum() >= _MANY_BATCHES * rows else 1.0
         while len(waiting):
-            size, length = self._shape(int(self._needed[waiting[0]]), len(waiting), rows, evenly)
+            needed = max(int(self._needed[waiting[0]]), _LENGTHS[0])
+            in_half, in_whole = rows // 2 // needed, rows // needed
+            room = rows // 2 if in_half > max(share * in_whole, 1) else rows
+            size, length = self._shape(needed, len(waiting), room, evenly)
             samples, waiting = waiting[:size], waiting[size:]
             filled = np.pad(samples, (0, size - len(samples)), mode="edge")
             yield TextGroup(samples, resized(self._graph, self._masking, self._of(filled), length))
@@ -63,7 +76,7 @@ class Texts:
     def _shape(self, needed: int, waiting: int, rows: int, evenly: bool) -> tuple[int, int]:
         """Return the size and length of a batch whose longest text has `needed` tokens."""
         shortest, _ = self._graph.limits.get(self._masking.dimension, (0, None))
-        needed = max(needed, shortest, _LENGTHS[0])
+        needed = max(needed, shortest)
         listed = (length for length in _LENGTHS if length >= needed)
         length = min(next(listed, self._masking.longest), self._masking.longest)
         # As many texts as fit share the rows evenly. So each size of batch has one length or two.
@@ -101,6 +114,20 @@ def texts_of(graph: Graph, inputs: Arrays) -> Texts | None:
         return None
     lengths = text_lengths(graph, graph.masking, inputs)
     return Texts(graph, inputs, lengths) if lengths is not None and len(lengths) else None
+
+
+def time_of_half_a_batch(graph: Graph, arch: Arch) -> float:
+    """Return the time of half a core's `block_rows` in short texts, over that of all.
+
+    It is under a half where the half leaves room to keep more in the scratchpad: MiniLM's is 0.47
+    on the ECPIX-5.
+    """
+    texts = max(arch.block_rows // (2 * _TRIED_LENGTH), 1)
+    try:
+        half, whole = (forecast(graph, arch, n, _TRIED_LENGTH).cycles for n in (texts, 2 * texts))
+    except MatloomError:  # The model does not take that length.
+        return 1.0
+    return half / whole
 
 
 def _given_length(graph: Graph, inputs: Arrays) -> int:

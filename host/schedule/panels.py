@@ -2,7 +2,7 @@
 
 A long attention loads its keys and values again for each block of queries, a piece at a time. A
 piece is some columns of a wide matrix, so its rows are short and far apart, and the memory loses a
-seventh of its time between them. A *panel* is those columns of all rows, stored one after the other.
+seventh of its time between them. A *panel* is those columns of all rows, stored together.
 """
 
 from collections.abc import Iterator, Sequence

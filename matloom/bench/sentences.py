@@ -14,7 +14,7 @@ import matloom
 from matloom.data.text import Tokenizer
 from matloom.export.sources.models import load_model
 from matloom.host.driver import Device
-from matloom.host.texts import texts_of
+from matloom.host.texts import texts_of, time_of_half_a_batch
 from matloom.spec.core.arch import Arch
 from matloom.spec.model.bundle import Bundle
 from matloom.spec.model.signature import Arrays
@@ -104,7 +104,8 @@ def _cycles(bundle: Bundle, arch: Arch, inputs: Arrays) -> list[list[int]]:
     """
     texts = texts_of(bundle.graph, inputs)
     assert texts, "MiniLM ignores its padding"
-    calls = [list(texts.groups(arch.block_rows, is_first)) for is_first in (True, False)]
+    half_time = partial(time_of_half_a_batch, bundle.graph, arch)
+    calls = [list(texts.groups(arch.block_rows, first, half_time)) for first in (True, False)]
     examples = {group.inputs["input_ids"].shape: group.inputs for call in calls for group in call}
     # Each batch must run in the shape that it has.
     as_given = replace(bundle, graph=replace(bundle.graph, masking=None))

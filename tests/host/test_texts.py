@@ -85,6 +85,16 @@ def test_many_texts_fill_their_batches_with_little_padding(pooled):
     assert sum(group.inputs["mask"][: len(group.samples)].sum() for group in groups) == sum(lengths)
 
 
+@pytest.mark.parametrize(
+    ("half_time", "shapes"), [(0.47, {(4, 32), (7, 36)}), (0.6, {(8, 32), (7, 36)})]
+)
+def test_half_batches_are_used_where_they_take_less_time_for_a_text(pooled, half_time, shapes):
+    ids, mask = texts([36] * 28 + [32] * 40)
+    found = texts_of(pooled.graph, {"ids": ids.numpy(), "mask": mask.numpy()})
+    groups = found.groups(256, half_time=lambda: half_time)
+    assert {group.inputs["ids"].shape for group in groups} == shapes
+
+
 def test_texts_one_at_a_time_are_planned_and_sent_for_few_lengths(pooled, plans):
     with matloom.connect("emu") as device:
         net = device.load(pooled)
