@@ -1,6 +1,7 @@
 """Real models with no calibration give the answers of transformers. `-s` prints each figure.
 
 Each is exported once into the tests' cache. No input here is among those that calibrate it.
+DETR is in `tests/detectors`.
 """
 
 import json
@@ -126,33 +127,6 @@ def photographs():
 def test_pictures():
     name = "microsoft/resnet-50"
     check_pipeline(name, "image-classification", photographs(), lambda x: x[0]["label"])
-
-
-def test_detection():
-    """An answer is the same if it has every sure object of the other, in nearly the same place."""
-    name, task = "facebook/detr-resnet-50", "object-detection"
-    pipes = matloom.pipeline(f"hf:{name}"), transformers.pipeline(task, name)
-    found, wanted = (pipe(photographs(), threshold=0.8) for pipe in pipes)
-
-    def has_all(some, others):
-        return all(
-            any(x["label"] == y["label"] and overlap(x["box"], y["box"]) > 0.9 for x in some)
-            for y in others
-            if y["score"] > 0.9
-        )
-
-    assert any(wanted)
-    agree = [has_all(x, y) and has_all(y, x) for x, y in zip(found, wanted, strict=True)]
-    check_agreement(name, agree, [True] * len(agree))
-
-
-def overlap(first, second):
-    def area(left, top, right, bottom):
-        return max(right - left, 0) * max(bottom - top, 0)
-
-    a, b = list(first.values()), list(second.values())
-    shared = area(*map(max, a[:2], b[:2]), *map(min, a[2:], b[2:]))
-    return shared / (area(*a) + area(*b) - shared)
 
 
 def test_speech():

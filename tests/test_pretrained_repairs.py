@@ -3,10 +3,6 @@
 Cycles are the scheduler's estimate for one sample on the ECPIX-5.
 """
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -19,24 +15,13 @@ from matloom.export.sources import builtin
 from matloom.export.sources.models import load_model
 from matloom.host.forecast import forecast
 from matloom.spec.core.arch import resolve_arch
-from tests import test_pretrained, test_pretrained_sound
+from tests import test_pretrained, test_pretrained_sound, with_timm
 from tests.export.checks import decibels, leaves
 from tests.test_pretrained_sound import RATE, about_the_mean, recordings
 
 pytestmark = pytest.mark.slow
 
 CORE = "ecpix5-85f"
-#: timm needs a torchvision that would keep transformers from importing, so it gets a process of its
-#: own. It is enough to declare the two compiled operators that torchvision registers.
-WITH_TIMM = """
-import sys, torch
-from tests.test_pretrained_repairs import check_classifier
-
-for name in ("nms", "qnms"):
-    torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-sys.path.append(sys.argv[1])
-check_classifier(sys.argv[2])
-"""
 
 
 def check_encoder(model, calibration, unseen):
@@ -100,9 +85,6 @@ def check_classifier(name):
 
 
 @pytest.mark.parametrize("name", ["mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k"])
-def test_a_classifier_with_gated_activations(name, tmp_path):
-    packages = "--quiet", "--no-deps", "--target", tmp_path, "timm", "torchvision==0.28.0"
-    subprocess.run([sys.executable, "-m", "pip", "install", *packages], check=True, timeout=600)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = sys.executable, "-c", WITH_TIMM, tmp_path, name
-    subprocess.run(command, env=environment, check=True, timeout=1800)
+def test_a_classifier_with_gated_activations(name):
+    script = f"from {__name__} import check_classifier; check_classifier({name!r})"
+    print(with_timm.python("-c", script))

@@ -11,6 +11,7 @@ import soundfile
 import torch
 
 from matloom.bench.convolutional import keyword_spotter, settled
+from tests import with_timm
 from tests.export.onnx.onnx_files import from_torch
 from tests.test_docs import FENCE, RECIPES, ROOT
 from tests.test_pretrained_files import save_photos
@@ -52,16 +53,23 @@ def files(tmp_path, monkeypatch):
     Path("keywords.txt").write_text("".join(f"word {number}\n" for number in range(12)))
 
 
+def answer_of(cli, line):
+    if "detr" in line:
+        return with_timm.python("-m", "matloom", *shlex.split(line))
+    outcome = cli(*shlex.split(line))
+    assert outcome.status == 0, (line, outcome.err)
+    return outcome.out
+
+
 @pytest.mark.parametrize(
     "title", [x if x == NO_DOWNLOAD else pytest.param(x, marks=pytest.mark.slow) for x in SECTIONS]
 )
 def test_a_recipe_gives_its_answer(title, files, cli, capsys):
     for line in re.findall(r"^\$ matloom (.*)", SECTIONS[title].replace("\\\n", ""), re.MULTILINE):
-        outcome = cli(*shlex.split(line))
-        assert outcome.status == 0, (line, outcome.err)
-    assert re.search(ANSWERS[title], outcome.out), outcome.out
+        printed = answer_of(cli, line)
+    assert re.search(ANSWERS[title], printed), printed
     with capsys.disabled():
-        print("", outcome.out if title != NO_DOWNLOAD else "", sep="\n", end="")
+        print("", printed if title != NO_DOWNLOAD else "", sep="\n", end="")
 
 
 @pytest.mark.slow
@@ -69,7 +77,7 @@ def test_the_readmes_commands_give_their_answers(files, cli):
     lines = re.findall(r"^\$ matloom (run hf:.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
     shutil.copytree(ROOT / "tests" / "photographs", "tests/photographs")
     for line, answer in zip(lines, ["POSITIVE", "cat"], strict=True):
-        assert answer in cli(*shlex.split(line)).out.partition("\n")[2]
+        assert answer in answer_of(cli, line).partition("\n")[2]
     assert Path("answer.jpg").exists()
 
 

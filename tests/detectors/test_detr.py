@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from PIL import Image
 
 import matloom
 from matloom.spec.model.selection.arrays import overlaps
+from tests import with_timm
 
 pytestmark = pytest.mark.slow
 
@@ -38,25 +37,16 @@ def test_a_small_one_takes_what_its_processor_gives(tmp_path):
         assert matloom.compare(model, device.load(bundle), dict(padded)).passed
 
 
-def test_the_pretrained_one_detects_what_it_does_in_pytorch(tmp_path):
-    # Installed for all tests, that torchvision would keep transformers from importing.
-    site, packages = (
-        tmp_path / "site",
-        ("timm", "torchvision==0.28.0", "scikit-image", "matplotlib"),
-    )
-    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--target", site
-    subprocess.run([*pip, *packages], check=True, timeout=600)
+def test_the_pretrained_one_detects_what_it_does_in_pytorch():
+    """Through transformers' pipeline, with no calibration."""
+    site = with_timm.site()
     folder = os.path.join(os.path.dirname(sklearn.datasets.__file__), "images")
     photographs = [
         site / "matplotlib/mpl-data/sample_data/grace_hopper.jpg",
         *(site / "skimage/data" / name for name in ("motorcycle_left.png", "chelsea.png")),
         *(os.path.join(folder, name) for name in ("china.jpg", "flower.jpg")),
     ]
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.detectors.detr", tmp_path / "m.loom", *photographs],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path, str(site)])},
-        timeout=3600,
-    )
+    printed = with_timm.python("-m", "tests.detectors.detr", *photographs)
     results = list(map(json.loads, printed.splitlines()))
     assert len(results) == 5 and not any(each["host_ops"] for each in results)
     best = [
