@@ -314,10 +314,11 @@ def _confirmed(
         return best, [best.measurement]
     first = attempts.measured_again(best, is_held_back=True)
     unseen = improved(plain, first, partial(attempts, is_held_back=True))
-    _check_accuracy(unseen, options)
     if unseen is not first:
-        best = attempts.measured_again(unseen, is_held_back=False)
-        _check_accuracy(best, options)
+        further = attempts.measured_again(unseen, is_held_back=False)
+        is_harmed = further.lowest < options.least_accuracy(further.graph)
+        best, unseen = (best, first) if is_harmed else (further, unseen)
+    _check_accuracy(unseen, options)
     return best, [best.measurement, unseen.measurement]
 
 

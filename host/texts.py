@@ -117,7 +117,7 @@ def texts_of(graph: Graph, inputs: Arrays) -> Texts | None:
 
 
 def time_of_half_a_batch(graph: Graph, arch: Arch) -> float:
-    """Return the time of half a core's `block_rows` in short texts, over that of all.
+    """Return how long half a batch of short texts takes, as a share of a whole batch's time.
 
     It is under a half where the half leaves room to keep more in the scratchpad: MiniLM's is 0.47
     on the ECPIX-5.

@@ -20,14 +20,16 @@ from .values import Array, Uses, Value, order, rewrite, users
 _LOUD_SCORES = 64
 #: Centring must shrink the scores this much, which is a bit, to be worth a change to the layer.
 _LEAST_SHRINKING = 2
-#: Float32 holds scores of 18,000 to 0.002 nats. A larger change in a probability is no rounding.
-_SAME_PROBABILITY = 0.01
+#: Float32 computes a score to about this share of the loudest. A larger change is no rounding.
+_FLOAT_NOISE = 1e-5
 
 
 class _Attention(NamedTuple):
     #: The linear layer that makes the keys. Nothing but the softmax depends on it.
     layer: Value
     scores: Value
+    #: The values that centring changes, from the scores up to the softmax's operand.
+    shifted: Sequence[Value]
     softmax: Value
 
     def loudness(self, scores: Array) -> float:
@@ -43,29 +45,35 @@ def centre_keys(real: Rewriter, steps: Sequence[Inputs], dimensions: Dimensions)
     loud = [each for each, x in zip(found, scores, strict=True) if each.loudness(x) > _LOUD_SCORES]
     if not loud:
         return
-    means = _means([each.layer for each in loud], steps, dimensions)
-    for attention, mean in reversed(list(zip(loud, means, strict=True))):
-        # From the last one back, so that no change renames a layer that is still to come.
+    middles = _middles([each.layer for each in loud], steps, dimensions)
+    # From the last one back, so that no change renames a layer that is still to come.
+    for attention, middle in reversed(list(zip(loud, middles, strict=True))):
         layer = attention.layer
-        centred = layer.replace(bias=channels(layer["bias"] - mean))
+        centred = layer.replace(bias=channels(layer["bias"] - middle))
         if _only_quietens(attention, centred, steps[0], dimensions):
-            _replace(real, layer, centred, mean)
+            _replace(real, attention, centred, middle)
 
 
 def _attention_of(softmax: Value, uses: Uses) -> _Attention | None:
     if softmax.op != "softmax":
         return None
-    path = _through_views(softmax["x"])
-    if path[-1].op == "add":  # a bias or a mask
-        path += _through_views(path[-1]["a"])
-    scores = path[-1]
-    if scores.op != "matmul":
+    shifted = _through_views(softmax["x"])
+    if shifted[-1].op == "add":  # a bias or a mask
+        shifted += _through_views(shifted[-1]["a"])
+    scores = shifted[-1]
+    if scores.op != "matmul" or not all(map(_treats_keys_alike, [softmax, *shifted])):
         return None
-    path += _through_views(scores["b"])
-    layer = path[-1]
-    if layer.op != "linear" or layer["exact"] or any(len(uses[x]) > 1 for x in path):
+    *_, layer = keys = _through_views(scores["b"])
+    if layer.op != "linear" or layer["exact"] or any(len(uses[x]) > 1 for x in (*shifted, *keys)):
         return None
-    return _Attention(layer, scores, softmax)
+    return _Attention(layer, scores, shifted, softmax)
+
+
+def _treats_keys_alike(value: Value) -> bool:
+    """Tell a step that leaves the keys along the last axis, and gives them all one gain."""
+    if views.is_view(value):
+        return views.keeps_channels(value)
+    return bool(value["gain_a" if value.op == "add" else "gain"].size == 1)
 
 
 def _through_views(x: Value) -> list[Value]:
@@ -73,7 +81,9 @@ def _through_views(x: Value) -> list[Value]:
     return [x, *_through_views(x["x"])] if is_view else [x]
 
 
-def _means(layers: Sequence[Value], steps: Sequence[Inputs], dimensions: Dimensions) -> list[Array]:
+def _middles(
+    layers: Sequence[Value], steps: Sequence[Inputs], dimensions: Dimensions
+) -> list[Array]:
     """Return the middle of each layer's channels. A few rows of padding do not move a median."""
     medians = [
         [np.median(x.reshape(-1, x.shape[-1]), axis=0) for x in evaluate(layers, step, dimensions)]
@@ -85,19 +95,26 @@ def _means(layers: Sequence[Value], steps: Sequence[Inputs], dimensions: Dimensi
 def _only_quietens(
     attention: _Attention, centred: Value, step: Inputs, dimensions: Dimensions
 ) -> bool:
-    """Tell whether the scores shrink, and the softmax stays. Views could mix channels and keys."""
-    before = [attention.scores, attention.softmax]
-    became = rewrite(before, lambda value, _: centred if value == attention.layer else None)
-    after = [became[value] for value in before]
-    scores, probabilities, new_scores, new_probabilities = evaluate(
-        [*before, *after], step, dimensions
-    )
-    shrinks = _LEAST_SHRINKING * attention.loudness(new_scores) <= attention.loudness(scores)
-    is_same = np.allclose(probabilities, new_probabilities, rtol=0, atol=_SAME_PROBABILITY)
-    return shrinks and is_same and probabilities.shape[-1] > 1
+    """Tell whether the scores shrink, by one amount for all keys. Views could mix channels."""
+    scores = attention.scores
+    became = rewrite(scores, lambda value, _: centred if value == attention.layer else None)
+    before, after = evaluate([scores, became[scores]], step, dimensions)
+    shrinks = _LEAST_SHRINKING * attention.loudness(after) <= attention.loudness(before)
+    is_even = np.ptp(after - before, axis=-1).max() <= _FLOAT_NOISE * np.abs(before).max()
+    return bool(shrinks and is_even and before.shape[-1] > 1)
 
 
-def _replace(real: Rewriter, layer: Value, centred: Value, mean: Array) -> None:
-    real.apply(lambda value, _: centred if value == layer else None)
-    # `compare` still finds the module's own output, as the new layer's plus the mean.
-    real.follow({centred: affine(centred, ONE, mean)})
+def _replace(real: Rewriter, attention: _Attention, centred: Value, middle: Array) -> None:
+    """`compare` then finds the layer's own output with an offset, and leaves out the scores."""
+    real.followed = {
+        key: value
+        for key, value in real.followed.items()
+        if _source_of(value) not in attention.shifted
+    }
+    real.apply(lambda value, _: centred if value == attention.layer else None)
+    real.follow({centred: affine(centred, ONE, middle)})
+
+
+def _source_of(value: Value) -> Value:
+    """Return what a followed value is a view or a scaling of."""
+    return _source_of(value["x"]) if views.is_view(value) or value.op == "affine" else value

@@ -51,5 +51,7 @@ def _follows_rows(matrix: Matrix | None, row: int) -> bool:
     """Tell a matrix each of whose rows lies within one of its buffer's, the next in the next."""
     if matrix is None or matrix.gather or matrix.col_stride != 1 or matrix.row_stride != row:
         return False
+    if any(stride == row for _, stride in matrix.row_axes[:-1]):
+        return False  # Windows that overlap could be taken for heads, and be moved side by side.
     sideways = sum((size - 1) * stride for size, stride in matrix.row_axes if stride % row)
     return matrix.offset % row + sideways + matrix.cols <= row

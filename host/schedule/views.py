@@ -31,6 +31,7 @@ class Panels(NamedTuple):
     def parts(self, offset: int, count: int) -> Iterator[tuple[range, int, int]]:
         """Cut some codes of a row by panel. Yield which they are, their offset, and its width."""
         row, first = divmod(offset, self.cols)
+        assert first + count <= self.cols, "the codes lie in one row"
         for edge in range(first - first % self.width, first + count, self.width):
             width = min(self.width, self.cols - edge)
             start, stop = max(edge, first), min(edge + width, first + count)

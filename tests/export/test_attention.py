@@ -11,7 +11,7 @@ from torch import nn
 import matloom
 from matloom.spec.model.evaluate import evaluate
 from matloom.spec.model.expansion import expanded
-from tests.export.checks import Function, check, decibels, passes, run
+from tests.export.checks import Function, check, decibels, device, passes, run
 
 WIDTH, HEADS = 16, 4
 
@@ -260,10 +260,9 @@ def test_what_all_keys_share_costs_the_scores_no_bits():
     torch.manual_seed(0)
     model, x = LoudKeys(), torch.randn(3, 9, WIDTH)
     bundle = matloom.export_model(model, torch.randn(16, 9, WIDTH))
-    with matloom.connect("emu") as device:
-        net = device.load(bundle)
-        assert decibels(net(x), model(x).detach().numpy()) > 35 and not bundle.repairs
-        assert matloom.compare(model, net, x).passed
+    net = device("emu").load(bundle)
+    assert decibels(net(x), model(x).detach().numpy()) > 35 and not bundle.repairs
+    assert matloom.compare(model, net, x).passed
     assert "key" in [layer.module for layer in bundle.graph.layers]
 
 
@@ -273,3 +272,17 @@ def test_keys_that_are_also_an_output_keep_their_mean():
     model.key.bias.data -= 2950
     (_, keys), _ = run(matloom.export_model(model, x), x[:2])
     assert decibels(keys, model(x[:2])[1].detach().numpy()) > 40
+
+
+def test_a_softmax_over_the_queries_leaves_the_keys_as_they_are():
+    def pooled(x, query, key):
+        return (query(x) @ key(x[:, :4]).mT).softmax(1).mT @ x
+
+    torch.manual_seed(0)
+    query, key, x = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(4, 1024, 8)
+    query.weight.data *= 0.08
+    query.bias.data += 3
+    key.bias.data += 3
+    model = Function(pooled, query=query, key=key)
+    found = device("emu").load(matloom.export_model(model, x))(x)
+    assert decibels(found, model(x).detach().numpy()) > 35
