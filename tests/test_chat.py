@@ -256,3 +256,13 @@ def test_a_kept_template_goes_on_after_a_conversation_that_it_refused():
         with pytest.raises(matloom.MatloomError, match="Say something"):
             process.render([said("")])
         assert process.render([said("c"), said("d")]) == ["c", "d"]
+
+
+@pytest.mark.filterwarnings("ignore:This model was tuned to chat")
+def test_a_stop_string_may_be_a_special_token(net):
+    options = {"temperature": 5, "seed": 0}
+    ids = list(matloom.generate(net, PromptReader(net.bundle).read("a b", 1)[0].ids, 20, **options))
+    place = next(n for n, token in enumerate(ids) if token < len(folders.SPECIAL))
+    answer = matloom.generate(net, "a b", 20, stop=folders.SPECIAL[ids[place]], **options)
+    assert "".join(answer) == "".join(matloom.generate(net, "a b", place, **options))
+    assert (answer.stop_reason, answer.tokens) == ("end", place + 1)

@@ -2,15 +2,13 @@
 
 A bundle knows no core, and its calls may have any number of rows. With few rows the time goes to
 reading weights, and with many to computing. So a remedy adds a share to each, and the price of
-some remedies is the larger of their two shares. The fewest rows are those of one sample, with each
-free length at 1. A picture has so many that even then most of the time goes to computing.
+some remedies is the larger of their two shares. The fewest rows are those of one sample: a text of
+one token, or a picture or a sound as large as the calibration's.
 """
 
 import math
 from collections.abc import Iterable
 from functools import cache
-
-from matloom.spec.core.stream import ceil_div
 
 from ..quantize.remedies import Remedy, RemedyKind
 from ..quantize.stage import Quantized
@@ -47,6 +45,8 @@ class Prices:
     def __init__(self, quantized: Quantized) -> None:
         """`quantized` is the model with no remedy."""
         self._quantized, self._results = quantized, quantized.statistics.results
+        inputs = [value for value in quantized.values if value.op == "input"]
+        self._takes_text = all(value.kind != "float" for value in inputs)
         on_core = [value for value in quantized.values if not value.on_host]
         self._work = max(sum(map(self._work_of, on_core)), 1)
         self._bytes = max(sum(map(self._least_time_of, on_core)), _TABLE_BYTES)
@@ -92,6 +92,8 @@ class Prices:
 
     def _least_share(self, value: Value) -> float:
         """Return the share of an operator's work on one sample that is left on the fewest rows."""
+        if not self._takes_text:
+            return 1.0
         fewest = math.prod(size for size in value.shape if isinstance(size, int))
         return min(fewest / max(self._results(value), 1), 1.0)
 
@@ -108,11 +110,10 @@ class Prices:
         """Return what a call reads of an operator's weights or table."""
         if stored_weight(value) is None:
             return _TABLE_BYTES * (value.op == "table")
-        reads = _READ_SHARE if value.op == "embedding" else _blocks(value)
+        reads = _READ_SHARE if value.op == "embedding" else self._blocks(value)
         return self._quantized.rounding[value].codes.nbytes * reads
 
-
-def _blocks(layer: Value) -> int:
-    rows = math.prod(size for size in layer.shape[:-1] if isinstance(size, int))
-    fitting = max(_ROOM // sum(layer["weight"].shape), 1)
-    return ceil_div(rows, min(fitting, _BLOCK_ROWS))
+    def _blocks(self, layer: Value) -> int:
+        rows = self._results(layer) * self._least_share(layer) / len(layer["weight"])
+        fitting = max(_ROOM // sum(layer["weight"].shape), 1)
+        return math.ceil(rows / min(fitting, _BLOCK_ROWS))

@@ -56,10 +56,12 @@ def describe(folder: Folder) -> Description:
             description = reader(description, folder)
         except Unkept as cause:  # The model still takes arrays.
             causes.append(str(cause))
-    if folder.generation:  # whatever its name suggests
-        description = replace(description, generation=_generation(folder), task=None)
+    generation = _generation(folder) if folder.generation else None
+    if generation is not None:  # whatever its name suggests
+        description = replace(description, generation=generation_settings(generation), task=None)
     description = replace(description, unkept="; ".join(causes) or None)
-    return with_settings(description, folder.kind, folder.main_input, folder.config, folder.parts)
+    kind, main_input = folder.kind, folder.main_input
+    return with_settings(description, kind, main_input, folder.config, folder.parts, generation)
 
 
 def _part(folder: Folder, auto_class: str, part: str, **options: Any) -> Any:
@@ -107,10 +109,10 @@ def _with_pictures(description: Description, folder: Folder) -> Description:
     return replace(description, pictures=recipe)
 
 
-def _generation(folder: Folder) -> dict[str, Any]:
+def _generation(folder: Folder) -> Any:
     from transformers import GenerationConfig
 
     if find_file(folder.name, "generation_config.json"):
         # The model passes over a file that it cannot parse, and this does not.
-        return generation_settings(GenerationConfig.from_pretrained(folder.name))
-    return generation_settings(folder.generation)
+        return GenerationConfig.from_pretrained(folder.name)
+    return folder.generation

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from matloom.data.description import Description
-from matloom.data.pretrained import CONFIG_FILE, FILE_NAME, TOKENIZER_FILE, Pretrained, portable
+from matloom.data.pretrained import (
+    CONFIG_FILE,
+    FILE_NAME,
+    GENERATION_FILE,
+    PIPELINE_DEFAULTS,
+    TOKENIZER_FILE,
+    Pretrained,
+    portable,
+)
 
 
 def with_settings(
@@ -17,9 +25,16 @@ def with_settings(
     main_input: str,
     config: Mapping[str, Any],
     parts: Iterable[Any],
+    generation: Any = None,
 ) -> Description:
-    """`parts` are the model's tokenizer, image processor or feature extractor."""
+    """`parts` are the model's tokenizer, image processor or feature extractor.
+
+    `generation` is its `GenerationConfig`, if it generates.
+    """
     files, mask_token = {CONFIG_FILE: json.dumps(config, default=str)}, None
+    if generation is not None:
+        stated = generation.to_diff_dict().items()
+        files[GENERATION_FILE] = json.dumps({k: x for k, x in stated if k in PIPELINE_DEFAULTS})
     for part in parts:
         files |= _saved(part)
         mask_token = mask_token or getattr(part, "special_tokens_map", {}).get("mask_token")

@@ -178,8 +178,9 @@ def _give_hints(args: argparse.Namespace, reader: "PromptReader") -> None:
             "Taking the best token each time. The model's generation_config.json sets do_sample: "
             f"to sample as it does, pass --temperature {reader.settings.temperature:g}."
         )
-    elif args.top_p and not args.temperature:
-        note("warning: --top-p has no effect unless --temperature is above 0.")
+    elif (args.top_p or args.top_k) and not args.temperature:
+        option = "--top-p" if args.top_p else "--top-k"
+        note(f"warning: {option} has no effect unless --temperature is above 0.")
 
 
 def _one(

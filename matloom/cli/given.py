@@ -19,6 +19,8 @@ from . import tables
 from .output import note
 
 STANDARD_INPUT = "-"
+#: The tasks whose answers are places in one text.
+_OF_ONE_TEXT = ("token-classification", "fill-mask")
 #: The most that is read from a pipe, which may have no end.
 _MOST_PIPED_BYTES, _BLOCK_BYTES = 1 << 30, 1 << 20
 
@@ -39,7 +41,7 @@ def samples_of(
     args: argparse.Namespace, description: Description
 ) -> Iterator[TableFile | GivenTexts]:
     if args.text:
-        yield _typed(args.text, description)
+        yield _typed(args.text, description, bool(args.classes))
     elif args.input != STANDARD_INPUT:
         yield tables.data_file(args, args.input)
     else:
@@ -52,7 +54,7 @@ def samples_of(
                 raise
 
 
-def _typed(texts: list[str], description: Description) -> GivenTexts:
+def _typed(texts: list[str], description: Description, has_classes: bool) -> GivenTexts:
     tokenizer = description.tokenizer
     if not (tokenizer and tokenizer.reads_text):
         reason = f": {description.unkept}" if description.unkept else ""
@@ -60,20 +62,26 @@ def _typed(texts: list[str], description: Description) -> GivenTexts:
     for text in texts:
         if text.encode(errors="ignore").decode() != text:
             raise MatloomError("A --text is not UTF-8. Put it in a file, and pass --encoding.")
-    samples: list[Sample] = list(texts)
-    # As in a file, a tab parts the two texts of a pair.
-    if has_tabs := all(text.count("\t") == 1 for text in texts) and tokenizer.takes_pairs:
-        texts = [half for text in texts for half in text.split("\t")]
-    if has_tabs or tokenizer.pairs or description.task == "question-answering":
-        if len(texts) % 2:
+    may_pair = tokenizer.takes_pairs and description.task not in _OF_ONE_TEXT and not has_classes
+    needs_pairs = tokenizer.pairs or description.task == "question-answering"
+    samples = [_split(text) if may_pair else text for text in texts]
+    singles = sum(isinstance(sample, str) for sample in samples)
+    if needs_pairs and singles:
+        if singles % 2 or singles < len(texts):
             raise MatloomError(
                 "The model takes pairs of texts. Give --text twice: first the question or the "
-                "query, and then the passage."
+                "query, and then the passage. Or give each --text both, with a tab between them."
             )
         samples = list(zip(texts[0::2], texts[1::2], strict=True))
-    elif len(texts) == 2 and tokenizer.takes_pairs and description.task == "text-classification":
+    elif singles == len(texts) == 2 and may_pair and description.task == "text-classification":
         note("Each --text is answered by itself. For a pair, give one, with a tab between the two.")
     return GivenTexts({f"number {n}": sample for n, sample in enumerate(samples, 1)}, "--text")
+
+
+def _split(text: str) -> Sample:
+    """As in a file, a tab parts the two texts of a pair."""
+    first, _, second = text.partition("\t")
+    return (first, second) if text.count("\t") == 1 else text
 
 
 def _piped(args: argparse.Namespace, description: Description, folder: Path) -> TableFile:

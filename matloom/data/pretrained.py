@@ -10,6 +10,9 @@ from typing import Any
 #: The files that are kept: settings, vocabularies and templates. None has a folder, or holds code.
 FILE_NAME = re.compile(r"[a-z_]+\.(json|txt|jinja)")
 CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
+GENERATION_FILE = "generation_config.json"
+#: A pipeline has defaults of its own for these, unless the model states them.
+PIPELINE_DEFAULTS = ("do_sample", "temperature", "num_beams", "max_length", "max_new_tokens")
 #: Entries that say where the model lay, or how it was fetched.
 _LOCAL_ENTRIES = ("_name_or_path", "name_or_path", "is_local", "local_files_only")
 
@@ -32,6 +35,12 @@ class Pretrained:
                 raise ValueError(f"{name!r:.40} is not a file of settings")
         if CONFIG_FILE not in self.files:
             raise ValueError(f"it has no {CONFIG_FILE}")
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        """Those of `PIPELINE_DEFAULTS` that the model states, even if they turn something off."""
+        stated = json.loads(self.files.get(GENERATION_FILE, "{}"))
+        return {name: stated[name] for name in PIPELINE_DEFAULTS if name in stated}
 
 
 def portable(settings: str) -> str:

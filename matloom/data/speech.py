@@ -14,7 +14,6 @@ from .limits import listing
 
 #: Features come at this rate. A timestamp counts pairs of them.
 FRAMES_A_SECOND, _FRAMES_A_TIMESTAMP = 100, 2
-TIMESTAMPS_A_SECOND = FRAMES_A_SECOND // _FRAMES_A_TIMESTAMP
 
 #: For each position that a decoder's text starts with, its token, or several to pick from.
 Start = tuple[tuple[int, ...], ...]

@@ -123,6 +123,10 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.special}
 
+    def special_ids_of(self, strings: Iterable[str]) -> set[int]:
+        """Return the special tokens that are written as one of some strings."""
+        return self.special_ids() & {self._backend.token_to_id(string) for string in strings}
+
     def stream(self, prompt: Iterable[int]) -> TextStream:
         """Return the text that follows a prompt, to which tokens are added one by one."""
         return TextStream(self._backend, prompt, self.tidies_spaces)

@@ -43,6 +43,8 @@ def pipeline(
         raise MatloomError(f'The model comes first, as in pipeline("hf:NAME", "{model}").')
     if isinstance(model, Net) and (on, arch, out_of_range) != ("emu", None, "error"):
         raise MatloomError("A net has its core already. Leave out on, arch and out_of_range.")
+    if str(options.pop("device", "cpu")) not in ("cpu", "-1"):
+        raise MatloomError("The model runs on a core. Leave out device, and choose one with on.")
     transformers = library("A pipeline")
     bundle = model.bundle if isinstance(model, Net) else bundle_of(model, trust=trust)
     description = Description.from_metadata(bundle.metadata)

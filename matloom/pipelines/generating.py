@@ -8,7 +8,6 @@ import torch
 
 from matloom.data.description import Description
 from matloom.data.limits import listing
-from matloom.data.speech import TIMESTAMPS_A_SECOND
 from matloom.host.driver import Net
 from matloom.host.generate.sampling import ENDED
 from matloom.host.generate.settings import EVERY_TOKEN
@@ -53,11 +52,19 @@ def generated_ids(net: Net, own: Any, given: Mapping[str, Any]) -> torch.Tensor:
         most = settings.get("max_new_tokens")
         if most is None and "max_length" in settings:
             most = settings["max_length"] - len(reader.start or inputs[row])
+            if most < 1:
+                raise MatloomError(
+                    f"The prompt leaves no room within max_length={settings['max_length']}. "
+                    "Pass max_new_tokens."
+                )
         prompts += reader.read(prompt, most)
-    texts = Generation(net, reader, prompts, _options(settings)).complete()
+    # So `transformers.set_seed` makes the texts repeatable, and copies of a prompt still differ.
+    seeds = torch.randint(1 << 31, (len(prompts),)).tolist() if settings.get("do_sample") else ()
+    generation = Generation(net, reader, prompts, _options(settings), seeds)
+    texts = generation.complete()
 
     ends = torch.tensor(settings.get("eos_token_id", [])).flatten().tolist()[:1]
-    answers = [_ids(text, ends, description) for text in texts]
+    answers = [generation.timed_ids(n) or _ids(text, ends) for n, text in enumerate(texts)]
     if not reader.model.source:
         answers = [inputs[row].tolist() + ids for row, ids in zip(rows, answers, strict=True)]
     padding, width = settings.get("pad_token_id", [*ends, 0][0]), max(map(len, answers))
@@ -69,6 +76,11 @@ def _settings(own: Any, given: dict[str, Any]) -> dict[str, Any]:
     if config := given.pop("generation_config", None):
         given = config.to_diff_dict() | given
     changed = [name for name, value in given.items() if value != usual.get(name)]
+    if "return_segments" in changed:  # The speech pipeline passes it for these.
+        raise MatloomError(
+            'Generation on the core cannot apply return_language, or return_timestamps="word". '
+            "Leave that out, or pass return_timestamps=True."
+        )
     if unknown := [name for name in changed if name not in _HONOURED and name[0] != "_"]:
         raise MatloomError(
             f"Generation on the core cannot apply {listing(unknown)}. Leave that out, or see "
@@ -84,8 +96,6 @@ def _options(settings: Mapping[str, Any]) -> Options:
         top_k=settings.get("top_k", _TOP_K) or EVERY_TOKEN,
         top_p=settings.get("top_p"),
         repetition_penalty=settings.get("repetition_penalty"),
-        # So `transformers.set_seed` makes a text repeatable.
-        seed=int(torch.randint(1 << 31, ())) if samples else None,
         stop=[ends] if isinstance(ends, int) else ends,
         num_beams=settings.get("num_beams"),
         language=settings.get("language"),
@@ -105,13 +115,5 @@ def _without_padding(row: torch.Tensor, mask: torch.Tensor | None, reader: Promp
     return row[..., : max(int(mask.sum()), reader.speech.window_frames)].numpy()
 
 
-def _ids(text: Generated, ends: list[int], description: Description) -> list[int]:
-    if not text.segments:
-        return [*map(int, text.text), *ends * (text.stop_reason == ENDED)]
-    first = description.speech.first_timestamp
-    assert first is not None
-    ids = []
-    for start, end, words in text.segments:
-        opening, closing = (first + round(time * TIMESTAMPS_A_SECOND) for time in (start, end))
-        ids += [opening, *map(int, words.split()), closing]
-    return ids
+def _ids(text: Generated, ends: list[int]) -> list[int]:
+    return [*map(int, text.text), *ends * (text.stop_reason == ENDED)]

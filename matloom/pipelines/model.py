@@ -39,7 +39,7 @@ class CoreModel(torch.nn.Module):
         self.main_input_name = pretrained.main_input
         settings = dict(description.generation or {})
         settings.pop("decoder_start", None)
-        self.generation_config = GenerationConfig(**settings)
+        self.generation_config = GenerationConfig(**pretrained.generation_defaults | settings)
         self.compute: Compute = lambda net, inputs: net(**inputs)
         self._source, self._description = source, description
 

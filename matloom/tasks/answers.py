@@ -24,7 +24,10 @@ class Answer:
         self.segments: list[Cue] = []
         self._text, self._stops = text, StopStrings(options.stop_strings)
         self._stream, self._hidden = None, text.request.settings.eos_token_id
+        #: Special tokens never show in the text, so stop strings could not find them there.
+        self._stop_tokens: set[int] = set()
         if prompt.as_text and tokenizer:
+            self._stop_tokens = tokenizer.special_ids_of(options.stop_strings)
             # An answer is a text of its own, and does not go on from the prompt's last word.
             self._stream = tokenizer.stream([] if prompt.is_chat or prompt.source else prompt.ids)
             # As in transformers, the model's own end is in its text unless it is a special token.
@@ -38,6 +41,7 @@ class Answer:
             self.tokens += 1
             is_newest = self.tokens == len(text.tokens)
             reason = text.stop_reason if is_newest and not text.error else None
+            reason = ENDED if token in self._stop_tokens else reason
             piece = self._piece(token, is_last=reason is not None)
             self.stop_reason = ENDED if self._stops.is_found else reason
             if piece not in (None, ""):

@@ -133,12 +133,20 @@ class Generation:
     """The texts of some prompts. Iterating yields a prompt's number, and a piece of its text."""
 
     def __init__(
-        self, net: Net, reader: PromptReader, prompts: Sequence[Prompt], options: Options
+        self,
+        net: Net,
+        reader: PromptReader,
+        prompts: Sequence[Prompt],
+        options: Options,
+        seeds: Sequence[int] = (),
     ) -> None:
+        """With `seeds`, each prompt has its own in place of that of the options."""
         self._net, self._prompts, self._keeps_engine = net, prompts, options.cache
         requests = [
             options.request(reader, prompt, number) for number, prompt in enumerate(prompts)
         ]
+        for number, seed in enumerate(seeds):
+            requests[number] = requests[number]._replace(seed=seed)
         self._engine = _engine_for(net, reader, requests, prompts[0].is_chat, options.cache)
         self._answers = [
             Transcript(self._engine, request, prompt, reader, options)
@@ -159,6 +167,11 @@ class Generation:
     @property
     def segments(self) -> list[Cue]:
         return [segment for answer in self._answers for segment in answer.segments]
+
+    def timed_ids(self, number: int) -> list[int] | None:
+        """Return `Transcript.ids` for a prompt that is answered with timestamps."""
+        answer = self._answers[number]
+        return answer.ids if isinstance(answer, Transcript) else None
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         try:

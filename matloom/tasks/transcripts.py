@@ -31,6 +31,8 @@ class Transcript:
         self.text = engine.add(request)
         self.tokens, self.stop_reason = 0, self.text.stop_reason
         self.segments: list[Cue] = []
+        #: The segments' tokens with their timestamps, which start again in each window.
+        self.ids: list[int] = []
         self._engine, self._recording = engine, prompt.source
         self._speech, self._tokenizer = reader.speech, reader.tokenizer
         self._stops = StopStrings(options.stop_strings)
@@ -50,6 +52,8 @@ class Transcript:
         tokens = text.tokens[:-1] if text.stop_reason == ENDED else text.tokens
         found, settled = speech.segments(tokens, frames)
         self._has_lost_words |= text.stop_reason == LENGTH and settled == frames
+        # As in transformers, the timestamp after them shows that a window ended within a segment.
+        self.ids += tokens[: sum(len(ids) for _, _, ids in found) + 1]
         for start, end, ids in found:
             yield from self._pieces(self._start + start, self._start + end, ids)
             if self._stops.is_found:

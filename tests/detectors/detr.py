@@ -14,8 +14,10 @@ NAME = "facebook/detr-resnet-50"
 
 
 def detections(pipe, photograph):
+    # The pipeline cuts corners to whole pixels, and one of those is a seventh of a small box.
+    pipe._get_bounding_box = lambda box: box.tolist()
     found = pipe(photograph, threshold=0.5)
-    return [(each["label"], each["score"], list(each["box"].values())) for each in found]
+    return [(each["label"], each["score"], each["box"]) for each in found]
 
 
 if __name__ == "__main__":

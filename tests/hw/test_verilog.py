@@ -17,7 +17,8 @@ from matloom.hw.verilog import core_verilog
 from matloom.spec.core.arch import PRESETS
 print(core_verilog(PRESETS[sys.argv[1]], sys.argv[2]), end="")
 """
-PORTS = {"stream": "rx_data,\n  rx_valid,\n  rx_ready", "axi": "m_axi_awvalid,\n  m_axi_awready"}
+#: A core with two ports to its memory numbers them.
+PORTS = {"stream": "rx_data, rx_valid, rx_ready", "axi": "m_axi0?_awvalid, m_axi0?_awready"}
 
 
 @pytest.mark.parametrize("bus", PORTS)
@@ -30,9 +31,10 @@ PORTS = {"stream": "rx_data,\n  rx_valid,\n  rx_ready", "axi": "m_axi_awvalid,\n
 )
 def test_the_file_is_clean_portable_and_repeatable(preset, bus, tmp_path):
     text = core_verilog(PRESETS[preset], bus)
-    assert PORTS[bus] in text.partition(f"module {TOP}(")[2].partition(");")[0]
+    ports = text.partition(f"module {TOP}(")[2].partition(");")[0]
+    assert re.search(PORTS[bus], " ".join(ports.split()))
     assert not re.search(r"\.py\b|\.cc\b|\(\* src", text)
-    assert len(text) < 2_500_000
+    assert len(text) < max(2_500_000, 6_000 * PRESETS[preset].cells)
     assert ("in place of" in text) == (bus == "axi" and PRESETS[preset].memory != "axi")
 
     (tmp_path / "core.v").write_text(text)

@@ -133,8 +133,8 @@ def test_speech_by_ctc(cli):
         **BLOCKS, **sizes, num_attention_heads=2, vocab_size=len(letters), initializer_range=0.3
     )
     parts = transformers.Wav2Vec2CTCTokenizer("vocab.json"), transformers.Wav2Vec2FeatureExtractor()
-    # Random weights leave two letters all but tied in some frames.
-    export(cli, transformers.Wav2Vec2ForCTC(config), *parts, options=("--tolerance", 55))
+    # Random weights leave two letters all but tied in some frames, which 8 bits would tip.
+    export(cli, transformers.Wav2Vec2ForCTC(config), *parts, options=["--wide-weights"])
     sound = read_recording(SPEECH, 16000)
     wanted = transformers.pipeline("automatic-speech-recognition", "model")(sound)
     assert wanted["text"] and matloom.pipeline("model.loom")(sound) == wanted
@@ -170,10 +170,6 @@ def test_speech_by_whisper(whisper, cli):  # noqa: F811
         settings = {"num_beams": 1, "max_new_tokens": 8, "language": "fr"}
         options = {"return_timestamps": is_timed, "generate_kwargs": settings}
         found, wanted = (pipe(sound, **copy.deepcopy(options)) for pipe in (ours, theirs))
-        # Where two windows meet, transformers may join two of the model's segments.
-        assert found["text"] == wanted["text"] and (is_timed or found == wanted)
-        if is_timed:
-            assert found["chunks"][0] == wanted["chunks"][0]
-            assert found["chunks"][-1]["timestamp"][1] == wanted["chunks"][-1]["timestamp"][1]
+        assert found == wanted
     [[answer]] = cli("run", "model.loom", folder / "sounds/0.wav", "--json").json["answers"]
     assert answer["text"] == "".join(matloom.generate(ours.model.net, folder / "sounds/0.wav"))

@@ -68,6 +68,11 @@ def test_a_bundle_alone_gives_the_pipeline_of_transformers(tagger):
         matloom.pipeline(replace(pipe.model.net.bundle, metadata={}))
 
 
+def test_a_tab_in_a_text_for_entities_is_a_space(tagger, cli):
+    tabbed, spaced = (cli("run", tagger, "--text", x, "--json").json for x in ("a b\tc", "a b c"))
+    assert tabbed["answers"] == spaced["answers"]
+
+
 def test_a_net_takes_texts_and_its_outputs_have_attributes(tagger, tmp_path):
     net = matloom.connect("emu").load(bundle_of(tagger))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(tagger))
@@ -212,6 +217,9 @@ def test_classes_and_zero_shot(tmp_path, cli):
     assert_alike(matloom.pipeline(bundle, "sentiment-analysis")(TEXTS), wanted)
     assert_alike(cli("run", bundle, "--text", TEXTS[0], "--json").json["answers"], [wanted[:1]])
 
+    pair, alone = (cli("run", bundle, "--text", x, "--json").json for x in ("a b\tc", "d"))
+    both = cli("run", bundle, "--text", "a b\tc", "--text", "d", "--json").json
+    assert both["answers"] == pair["answers"] + alone["answers"]
     task = "zero-shot-classification"
     wanted = transformers.pipeline(task, folder)(TEXTS[0], ["k", "m n"])
     assert_alike(matloom.pipeline(bundle, task)(TEXTS[0], ["k", "m n"]), wanted)
@@ -222,6 +230,14 @@ def test_classes_and_zero_shot(tmp_path, cli):
 
 
 @pytest.mark.slow
+def test_a_models_own_length_and_greed_replace_the_pipelines_defaults(tmp_path):
+    folders.save(folder := str(tmp_path / "model"), "LlamaForCausalLM")
+    transformers.GenerationConfig(do_sample=False, max_length=9).save_pretrained(folder)
+    wanted = transformers.pipeline("text-generation", folder)("a b c")
+    assert matloom.pipeline(matloom.export_model(f"hf:{folder}"), device="cpu")("a b c") == wanted
+
+
+@pytest.mark.slow
 def test_text_generation(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("MATLOOM_CACHE", str(tmp_path / "cache"))
     folders.save(folder := str(tmp_path / "model"), "LlamaForCausalLM")
@@ -229,7 +245,9 @@ def test_text_generation(tmp_path, cli, monkeypatch):
     wanted = transformers.pipeline("text-generation", folder)("a b c", **options)
     pipe = matloom.pipeline(f"hf:{folder}")
     assert pipe("a b c", **options) == wanted
-    assert len(pipe("a b c", max_new_tokens=3, num_return_sequences=2)) == 2
+    transformers.set_seed(0)
+    copies = pipe("a b c", max_new_tokens=6, num_return_sequences=3, temperature=5.0)
+    assert len({each["generated_text"] for each in copies}) == 3
     with pytest.raises(MatloomError, match="cannot apply typical_p"):
         pipe("a b c", max_new_tokens=3, typical_p=0.5)
     outcome = cli("generate", f"hf:{folder}", "a b c", "--tokens", 2, "--json")
