@@ -20,6 +20,8 @@ from ..real.values import Value
 #: A pass of the vector unit takes as long for each result as this many multiply-accumulates do on
 #: an array of 16 x 16 cells with 4 lanes.
 _PASS = 64
+#: One that a remedy adds takes half as long again in Whisper's encoder: it parts two stages.
+_ADDED_PASS = 96
 #: A product occupies all columns of that array, however few it has.
 ARRAY_COLUMNS = 16
 #: That array does this many multiply-accumulates while the ECPIX-5's memory reads a byte.
@@ -27,7 +29,7 @@ _WORK_OF_A_BYTE = 60
 #: Weights are read again for each block: this many rows, or as many as fit in so many codes.
 _BLOCK_ROWS, _ROOM = 128, 1 << 17
 #: Reading that hides under computing still takes this share of its time, in Whisper's encoder.
-_UNHIDDEN = 0.1
+_UNHIDDEN = 0.3
 _TABLE_BYTES = 4096
 #: A call reads few rows of an embedding. Its size counts a little all the same, since it must fit.
 _READ_SHARE = 0.01
@@ -35,8 +37,7 @@ _READ_SHARE = 0.01
 _PASSES = {"softmax": 3, "normalize": 2}
 _PASSES |= dict.fromkeys(("table", "constant", "previous", "carry", *views.VIEWS), 0)
 #: The passes that a zoom adds, and those that clip an operand which has a scale for each channel.
-#: Clipping takes two, but they part the layers around them, which costs Whisper as much again.
-_ZOOM_PASSES, _CLIPPING_PASSES = {Form.FLAT: 1, Form.GATED: 3, Form.HINGED: 4}, 4
+_ZOOM_PASSES, _CLIPPING_PASSES = {Form.FLAT: 1, Form.GATED: 3, Form.HINGED: 4}, 2
 #: Of the bands of a sum: the copies of each of its operators, and the passes that join them.
 _COPIES, _JOINING_PASSES = 5, 20
 
@@ -59,7 +60,7 @@ class Prices:
     def _find_shares(self, remedy: Remedy) -> tuple[float, float]:
         """Return what a remedy adds to the time of computing, and to that of reading."""
         kind, value, detail = remedy
-        one_pass, work, read = _PASS * self._results(value), 0.0, 0.0
+        one_pass, work, read = _ADDED_PASS * self._results(value), 0.0, 0.0
         if kind in (RemedyKind.WIDE_WEIGHTS, RemedyKind.WIDE_FILTERS):
             weight = stored_weight(value)
             sharing = (x for x in self._quantized.values if stored_weight(x) is weight)
