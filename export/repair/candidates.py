@@ -159,6 +159,7 @@ class Candidates:
     def _for_channels(self, group: Group) -> Iterator[Candidate]:
         """Offer scales for each channel, with the zooms without which tables need one for all."""
         if not self._given.own_scales.isdisjoint(group.members):
+            yield from self._for_uneven_columns(group)
             return
         remedies: list[Remedy] = []
         removes: dict[Source, float] = {}
@@ -185,6 +186,18 @@ class Candidates:
             removes[source, Cause.ROUNDING] = gained[source]
         if any(remedy.kind is RemedyKind.OWN_SCALES for remedy in remedies):
             yield Candidate(tuple(remedies), removes)
+
+    def _for_uneven_columns(self, group: Group) -> Iterator[Candidate]:
+        """Offer 16 bits to the layers whose 8-bit weights keep a group from finer scales.
+
+        A quiet channel's finer scale makes its column of weights smaller, and so coarser.
+        """
+        if layers := list(filter(self._has_8_bits, group.readers)):
+            removes = self._whole(Cause.OWN, *layers)
+            for source in self._given.own_scales.intersection(group.sources):
+                removes[source, Cause.ROUNDING] = self._gain_of_own_scales(source, group)
+            widened = (Remedy(RemedyKind.WIDE_WEIGHTS, layer) for layer in layers)
+            yield Candidate(tuple(widened), removes)
 
     def _for_headroom(self, group: Group) -> Iterator[Candidate]:
         """Offer one more bit where peaks are steady, or where the signal is wide."""

@@ -37,6 +37,7 @@ _STRICTER = 3.0
 _MOST_GAIN_OF_A_ROUND = 15.0
 #: Each round measures the model again. A small one gets the most rounds, and a large one as many
 #: as this much work allows, which is about a minute's, but no fewer than a repair mostly needs.
+#: One that is still under its target goes on.
 _MOST_ROUNDS, _MOST_WORK, _FEWEST_ROUNDS = 8, 3e11, 3
 #: A round is kept if it gains this much, and the search ends after so many in a row that do not.
 _LEAST_GAIN, _PATIENCE = 0.3, 2
@@ -140,7 +141,9 @@ def improved(
     best = latest = first
     prices, failures = Prices(plain.quantized), 0
     affordable = int(_MOST_WORK / work_of(first.graph, first.measurement))
-    for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)):
+    for done in range(_MOST_ROUNDS):
+        if done >= max(affordable, _FEWEST_ROUNDS) and best.shortfall(best.overall) <= 0:
+            break
         further = _next_remedies(latest, prices)
         if not further:
             break
