@@ -69,8 +69,15 @@ class Forecast:
             size = overlapping_size(self.arch, plan.weight_bytes, plan.link_bytes // self.size)
             runs = self.batches * self.size / size
             if runs >= 2:
-                return link.overlapped_seconds(latency, link_bytes, math.ceil(runs))
+                sent = link_bytes * plan.programs[0].upload_bytes / plan.link_bytes
+                busy = latency + self._memory_seconds(link_bytes * (1 - 1 / runs))
+                return link.overlapped_seconds(busy, sent, link_bytes - sent, math.ceil(runs))
         return link.call_seconds(latency, link_bytes, math.ceil(self.batches))
+
+    def _memory_seconds(self, size_bytes: float) -> float:
+        """Return the time for which transfers beside a run keep the memory from it."""
+        memory = machine_of(self.arch).memory
+        return size_bytes / memory.word_bytes * memory.word_cycles / (self.arch.clock_mhz * 1e6)
 
     def figures(self) -> dict[str, float | None]:
         link = machine_of(self.arch).link

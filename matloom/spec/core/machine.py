@@ -126,11 +126,17 @@ class LinkSpec:
         """
         return core_seconds + (self.seconds(size_bytes) or 0) + 3 * runs * self.round_trip_seconds
 
-    def overlapped_seconds(self, core_seconds: float, size_bytes: float, runs: int) -> float:
+    def overlapped_seconds(
+        self, core_seconds: float, sent_bytes: float, fetched_bytes: float, runs: int
+    ) -> float:
         """Return the same where only the first inputs and the last outputs cross between runs."""
+        size_bytes = sent_bytes + fetched_bytes
         link_seconds = self.call_seconds(0, size_bytes, runs) + runs * self.round_trip_seconds
         between_runs = link_seconds / runs + (runs - 1) * self.round_trip_seconds
-        return max(link_seconds, core_seconds + between_runs)
+        # The first run hides only behind inputs, and the last only behind outputs.
+        beside = (self.seconds(each) or 0 for each in (sent_bytes, fetched_bytes))
+        idle = sum(max(core_seconds - seconds, 0) for seconds in beside) / runs
+        return max(link_seconds + idle, core_seconds + between_runs)
 
 
 #: The fastest rate of the FT231X, the ULX3S's USB bridge.
