@@ -47,13 +47,13 @@ class Compensation:
     def __init__(self, rows: Array, noise: float) -> None:
         """`rows` are the inputs, less any mean that a bias takes back.
 
-        Every term is taken to have independent `noise` too, as a share of the mean energy, or more
-        if the rows show that quiet terms wake. The rows of a sample must lie together.
+        Every term is taken to have independent `noise` too, as a share of the mean energy. None is
+        taken to be quieter than `_waking` says, for which the rows of a sample must lie together.
         """
         squares = np.square(rows)
         self._seen = squares.mean(axis=0, dtype=np.float64)
         #: The mean square of each term.
-        self.energy = self._seen + max(noise * self._seen.mean(), _waking(squares))
+        self.energy = np.maximum(self._seen + noise * self._seen.mean(), _waking(squares))
         # A term that the calibration never wakes has no say.
         terms = np.flatnonzero(self._seen > _SILENT * self._seen.mean())
         pieces = np.array_split(terms, max(1, -(-len(terms) // _MOST_TERMS)))
@@ -135,7 +135,7 @@ def _waking(squares: Array) -> float:
     """Return the energy that the terms which are quiet in one half of the rows gain in the other.
 
     A late layer of a classifier has features that only some kinds of sample excite. Taken for
-    quiet, they would be given the others' errors, which costs ResNet-50 1.5 dB on new pictures.
+    quiet, they would be given the others' errors, which a new sample would then bring out.
     """
     if len(squares) < 2:
         return 0.0
