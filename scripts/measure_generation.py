@@ -127,6 +127,10 @@ def chat_speed(net, texts, tokens):
         times.append(seconds(own))
         programs += own
     print(f"{sum(counts) / sum(times):.2f} tokens/s; each: {np.divide(counts, times).round(1)}")
+    shortest = [{"role": "user", "content": min(texts, key=len)}]
+    plain = matloom.generate(net, shortest, 3, stop=(), drafts=False)
+    *_, last = (CLOCK.during(islice(plain, 1)) for _ in range(3))
+    print(f"with no drafts, at best: {1 / seconds(last):.2f} tokens/s")
     CLOCK.confirm(programs)
 
 
