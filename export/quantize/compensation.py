@@ -47,13 +47,17 @@ class Compensation:
     def __init__(self, rows: Array, noise: float) -> None:
         """`rows` are the inputs, less any mean that a bias takes back.
 
-        Every term is taken to have independent `noise` too, as a share of the mean energy. None is
-        taken to be quieter than `_waking` says, for which the rows of a sample must lie together.
+        Every term is taken to have independent `noise` too, as a share of the mean energy, or more
+        if the samples differ in which terms they excite. The rows of a sample must lie together.
         """
         squares = np.square(rows)
         self._seen = squares.mean(axis=0, dtype=np.float64)
-        #: The mean square of each term.
-        self.energy = np.maximum(self._seen + noise * self._seen.mean(), _waking(squares))
+        waking = _waking(*np.array_split(squares, 2))
+        # Every second row is of the same samples as the rest, so what wakes there is chance.
+        beyond_chance = waking - _waking(squares[0::2], squares[1::2])
+        added = max(noise * self._seen.mean(), beyond_chance)
+        #: The mean square of each term, as it may be on new samples.
+        self.energy = np.maximum(self._seen + added, waking)
         # A term that the calibration never wakes has no say.
         terms = np.flatnonzero(self._seen > _SILENT * self._seen.mean())
         pieces = np.array_split(terms, max(1, -(-len(terms) // _MOST_TERMS)))
@@ -131,15 +135,15 @@ class RowGroup(NamedTuple):
         return np.where(own == 0, 0, own + owed)
 
 
-def _waking(squares: Array) -> float:
+def _waking(some: Array, others: Array) -> float:
     """Return the energy that the terms which are quiet in one half of the rows gain in the other.
 
     A late layer of a classifier has features that only some kinds of sample excite. Taken for
     quiet, they would be given the others' errors, which a new sample would then bring out.
     """
-    if len(squares) < 2:
+    if not (len(some) and len(others)):
         return 0.0
-    first, second = (half.mean(axis=0, dtype=np.float64) for half in np.array_split(squares, 2))
+    first, second = (squares.mean(axis=0, dtype=np.float64) for squares in (some, others))
     gains = []
     for seen, unseen in ((first, second), (second, first)):
         is_quiet = seen <= np.quantile(seen, _QUIET_SHARE)

@@ -23,7 +23,7 @@ TARGET = 32.0
 #: Whisper's encoder is 5 dB less accurate on speech than on a calibration that is mostly silence.
 _MARGIN, _MARGIN_IN_DETAIL = 9.0, 3.0
 #: They are cheap up to this share of the model's time, or up to a quarter more than is needed.
-_BUDGET, _FURTHER = 0.045, 1.25
+_BUDGET, _FURTHER = 0.05, 1.25
 #: The calibration flatters rounded weights by up to this much: all-mpnet-base-v2's by 4.2 dB.
 _MOST_FLATTERY = 4.5
 #: The worst part or sample may be this far under the target, which is where `verify` fails. A part
