@@ -24,7 +24,9 @@ def library(name):
 
 
 def virtual(name, **options):
-    return VirtualBoard(library(name), BOARDS[name].arch, **options)
+    return VirtualBoard(
+        library(name), BOARDS[name].arch, **{"host_baud": BOARDS[name].baud} | options
+    )
 
 
 @contextmanager
