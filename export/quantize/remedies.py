@@ -32,7 +32,7 @@ class Remedy(NamedTuple):
     kind: RemedyKind
     value: Value
     #: The rows of `SECOND_ROWS`, the `Asymptotes` of a `ZOOM`, or the `SumOfSquares` of `BANDS`.
-    #: Of `LESS_HEADROOM`, whether the value follows a norm and peaks alike in all samples.
+    #: Of `LESS_HEADROOM`, whether that risks no wrong answer.
     detail: Any = None
 
     @property

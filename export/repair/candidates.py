@@ -91,6 +91,23 @@ class Candidates:
             yield from self._for_channels(group)
             yield from self._for_headroom(group)
 
+    def harmless(self) -> Iterator[Remedy]:
+        """Yield remedies that cost no time and risk no accuracy, and so need no measured loss.
+
+        Clipping cannot change a flat function of what is past its bend already. Where that is an
+        output, the operand's step sets the output's: a quarter of a pixel in DETR's boxes.
+        """
+        outputs = (views.beneath(x["x"]) for x in self._quantized.values if x.op == "dequantize")
+        for table in filter(self._curves.get, outputs):
+            parts, layer = self._curves[table], table["x"]
+            assert parts
+            is_own = any(
+                each.sources == [layer] and each.readers == [table] for each in self._groups
+            )
+            if parts.form is Form.FLAT and is_own and layer in self._after_norms:
+                if self._ranges[layer].peak > parts.limit:
+                    yield Remedy(RemedyKind.LESS_HEADROOM, layer, True)
+
     def _asymptotes(self, table: Value) -> Asymptotes | None:
         if table in self._given.zooms:
             return self._given.zooms[table]

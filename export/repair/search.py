@@ -215,4 +215,7 @@ def _choose(
 ) -> tuple[list[Remedy], float]:
     offered = Candidates(attempt.quantized, attempt.losses, attempt.goal.is_for_small_core)
     allowed = [each for each in offered if all(x.kind in kinds for x in each.remedies)]
-    return cheapest(allowed, attempt.losses, cost, attempt.remedies, is_wanted)
+    remedies, gain = cheapest(allowed, attempt.losses, cost, attempt.remedies, is_wanted)
+    if remedies:  # Those alone are not worth a round.
+        remedies += [each for each in offered.harmless() if each.kind in kinds]
+    return remedies, gain

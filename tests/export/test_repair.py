@@ -97,3 +97,11 @@ def test_a_pooled_feature_that_the_calibration_left_quiet_may_wake():
     x[:, 4:8] += 2 + torch.rand(8, 4, 1)
     found, saturations = run(matloom.export_model(model, calibration), x[:2])
     assert decibels(*leaves(found), *leaves(model(x[:2]))) > 35 and not saturations
+
+
+def test_a_repair_halves_the_step_in_front_of_a_sigmoid_that_gives_an_output():
+    model = nn.Sequential(loud_channel(nn.GELU(), 1000.0), nn.LayerNorm(8), nn.Linear(8, 4))
+    model[2].weight.data *= 30
+    bundle = matloom.export_model(model.append(nn.Sigmoid()), torch.randn(256, 16), sum_bits=48)
+    [line] = [line for line in bundle.repairs.splitlines() if "linear layer in '2'" in line]
+    assert "half the usual headroom" in line
