@@ -42,6 +42,7 @@ from .real.evaluate import Inputs, evaluate, number, sizes_of
 from .real.extremes import Trees
 from .real.keys import centre_keys
 from .real.simplify import Rewriter, simplify
+from .real.time_norms import even_out_time_norms
 from .real.values import Size, Value, order, transform
 from .repair import report
 from .repair.search import Attempt, Goal, improved, repaired
@@ -196,6 +197,7 @@ def _simplify(trace: Trace, held_back: int) -> Simplified:
     simplify(real)
     centre(real, steps, dimensions)
     centre_keys(real, steps, dimensions)
+    even_out_time_norms(real, steps, dimensions)
     if puts and any(value.op == FALLBACK for value in order(real.outputs)):
         raise MatloomError(
             "The model keeps state, which stays on the core, so the host cannot run any of its "

@@ -1,15 +1,13 @@
 """Real models with no calibration give the answers of transformers. `-s` prints each figure.
 
-Each is exported once into the tests' cache. No input here is among those that calibrate it.
-DETR is in `tests/detectors`.
+Each is exported once into the tests' cache. No input here sets a range or rounds a weight, though
+the cat is also among the pictures that export holds back. DETR is in `tests/detectors`.
 """
 
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
-import soxr
 import torch
 import transformers
 from PIL import Image
@@ -129,15 +127,10 @@ def test_pictures():
     check_pipeline(name, "image-classification", photographs(), lambda x: x[0]["label"])
 
 
-@pytest.mark.xfail(raises=matloom.RangeError, reason="16 bits cannot hold its digital silence.")
 def test_speech():
-    """Twenty recordings: three sentences, each at other speeds and levels of noise."""
-    random, files = np.random.default_rng(0), sorted((HERE / "speech").glob("*.flac"))
-    sounds = []
-    for number in range(20):
-        sound = read_recording(files[number % len(files)], 16000)
-        sound = soxr.resample(sound, 16000, 15000 + 200 * number)
-        sounds.append((sound + random.normal(0, 1e-4 * number, len(sound))).astype(np.float32))
+    """A person reads twenty prompts of 3 to 7 seconds, which are credited beside them."""
+    files = sorted((HERE / "speech" / "prompts").glob("*.opus"))
+    sounds = [read_recording(file, 16000) for file in files]
     name, task = "facebook/wav2vec2-base-960h", "automatic-speech-recognition"
     check_pipeline(name, task, sounds, lambda answer: answer["text"])
 

@@ -11,15 +11,13 @@ from matloom.spec.model.fixed import CODE_MAX
 
 from ..real import arithmetic, host, views
 from ..real.arithmetic import add, affine, function, mul, total
+from ..real.time_norms import standardized_in_time
 from ..real.values import Unsupported, Value, fixed_size
 from ..real.views import elements, move_axis, on_core, reshape
 from .elementwise import extreme, lower_elementwise
 from .table import Call, lowers
 
 aten = torch.ops.aten
-
-#: A norm's row must fit the scratchpad, and the largest holds the square of this many codes.
-_ROOT_OF_THE_LONGEST = 1024.0
 
 
 def _axes(x: Value, axes: Any) -> list[int]:
@@ -224,7 +222,7 @@ def _group_norm(
     call: Call, x: Value, groups: int, weight: Any, bias: Any, epsilon: float, *_: Any
 ) -> Value:
     if x.rank == 3 and x.shape[1] == groups and not isinstance(x.shape[2], int):
-        standardized = _standardized_in_time(move_axis(on_core(x), 1, 2), epsilon)
+        standardized = standardized_in_time(move_axis(on_core(x), 1, 2), epsilon)
         return move_axis(_scaled(standardized, weight, bias), 2, 1)
     count = elements(x.shape[1:]) // groups
     grouped = reshape(x, (x.shape[0], groups, count))
@@ -233,23 +231,6 @@ def _group_norm(
     else:
         result = move_axis(_standardized_columns(move_axis(on_core(grouped), 1, 2), epsilon), 2, 1)
     return _scaled(reshape(result, x.shape), weight, bias, x.rank - 2)
-
-
-def _standardized_in_time(x: Value, epsilon: float) -> Value:
-    """Standardize each channel of a [sample, step, channel] tensor by the core's own norm.
-
-    That divides by the root of a row's total, where the mean is wanted, and has a fixed epsilon.
-    So the host sends the two numbers that depend on the length: one more element for each row,
-    whose square is the total of the epsilons, and the root of the length, to multiply by.
-    """
-    samples, length, channels = x.shape
-    root = host.apply("sqrt", "float", host.cast(length, "float"))
-    guard = on_core(host.apply("multiply", "float", root, math.sqrt(epsilon)))
-    rows = move_axis(_centred(x, [1]), 1, 2)
-    rows = views.concat([rows, views.expand(guard, (samples, channels, 1))], 2)
-    rows = views.narrow(arithmetic.normalize(rows, 0.0, 1.0), 2, 0, length)
-    share = views.send(host.apply("divide", "float", root, _ROOT_OF_THE_LONGEST), "share")
-    return mul(move_axis(rows, 2, 1), share, _ROOT_OF_THE_LONGEST)
 
 
 def _standardized_columns(x: Value, epsilon: float) -> Value:

@@ -30,6 +30,8 @@ from .weights import power_above
 #: One channel's peak is less certain than a whole tensor's, so it gets two more bits of room.
 #: They are worth 9 dB on a gated residual block.
 CHANNEL_HEADROOM = 4 * HEADROOM
+#: What the last remedy leaves a channel: as much as `LESS_HEADROOM` leaves a whole tensor.
+TIGHT_HEADROOM = HEADROOM / 2
 #: `normalize` weighs channels by their squared scales in 15 bits, and 128**2 is the most that fits.
 NORM_SPREAD = 128.0
 #: The core reads a record for each scale, so scales for each channel must give one a whole bit.
@@ -110,7 +112,11 @@ class ChannelScales:
         expected = np.maximum(peaks, np.median(live))
         if not self._remedies.own_scales.isdisjoint(group.members):
             expected = np.where(peaks > 0, peaks, expected)
-        scale = _fit_to_readers(expected * CHANNEL_HEADROOM / CODE_MAX, group, uniform)
+        scale = expected * channel_headroom(group, self._remedies) / CODE_MAX
+        if self._remedies.tight_channels.isdisjoint(group.members) or is_summed(group):
+            scale = _fit_to_readers(scale, group, uniform)
+        else:  # A power of two would give back up to a bit.
+            scale = np.minimum(scale, uniform)
         return scale if scale.min() * _WORTHWHILE_REFINEMENT < uniform else uniform
 
     def _for_layers(self, group: Group, peaks: Array, uniform: float) -> Array | float:
@@ -185,6 +191,10 @@ def writes_channels(source: Value, remedies: Remedies) -> bool:
     rescales = source.op in OPERATORS and OPERATORS[source.op].scaling is Scaling.RESCALES
     is_given = is_input(source) or source.op in ("state", "previous")
     return is_given or (rescales and source.op != "softmax")
+
+
+def channel_headroom(group: Group, remedies: Remedies) -> float:
+    return CHANNEL_HEADROOM if remedies.tight_channels.isdisjoint(group.members) else TIGHT_HEADROOM
 
 
 def covering(proportions: Array, ranges: Array) -> Array:

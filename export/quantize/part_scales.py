@@ -16,7 +16,7 @@ from ..real.broadcasts import squeezed
 from ..real.values import Array, Value
 from . import weights
 from .calibrate import FEWEST_ROWS, Statistics
-from .channels import CHANNEL_HEADROOM, ChannelScales, covering, writes_channels
+from .channels import ChannelScales, channel_headroom, covering, writes_channels
 from .groups import Group
 from .interface import is_input, logits_of
 from .parts import Parts
@@ -56,7 +56,8 @@ class PartScales:
         layers = [reader for reader in group.readers if self._channels.folds(reader)]
         if layers and all(x in layers or x.op == "dequantize" for x in group.readers):
             shares = (0.0,) if any(map(self._may_wake, group.sources)) else (0.0, 0.5, 1.0)
-            return self._for_layers(parts, ranges(CHANNEL_HEADROOM), shares, layers, chosen)
+            roomy = ranges(channel_headroom(group, self._remedies))
+            return self._for_layers(parts, roomy, shares, layers, chosen)
         return self._for_ranges(group, parts, ranges, float(chosen[group.sources[0]]))
 
     def _most_unequal(self, group: Group) -> tuple[Parts, Callable[[float], Array]]:
@@ -160,7 +161,7 @@ class PartScales:
 
         headroom = self._remedies.headroom(group.sources, HEADROOM)
         usual = max(shared, ranges(headroom).max() / CODE_MAX)
-        own = power_above(ranges(CHANNEL_HEADROOM) / CODE_MAX)
+        own = power_above(ranges(channel_headroom(group, self._remedies)) / CODE_MAX)
         is_live = _are_live(ranges(1.0))
         scales = np.where(is_live & (own * _WORTHWHILE_REFINEMENT <= usual), own, usual)
         tables = [table for table in tables if not self._remedies.reads_channels(table)]

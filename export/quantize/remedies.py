@@ -21,6 +21,7 @@ class RemedyKind(enum.Enum):
     BANDS = "its sum of squares at several scales"
     WIDE_FILTERS = "16-bit weights, since their error would drown its faint results"
     LESS_HEADROOM = "half the usual headroom"
+    TIGHT_CHANNELS = "a range of twice its own peak for each channel"
 
 
 OF_WEIGHTS = frozenset({RemedyKind.WIDE_WEIGHTS, RemedyKind.SECOND_ROWS})
@@ -38,7 +39,8 @@ class Remedy(NamedTuple):
     @property
     def may_clip(self) -> bool:
         """Whether it takes no time, but leaves a loud input less room."""
-        return self.kind is RemedyKind.LESS_HEADROOM and not self.detail
+        is_tighter = self.kind in (RemedyKind.LESS_HEADROOM, RemedyKind.TIGHT_CHANNELS)
+        return is_tighter and not self.detail
 
 
 class Remedies:
@@ -55,6 +57,7 @@ class Remedies:
         self.zooms: dict[Value, Asymptotes] = of(RemedyKind.ZOOM)
         self._clipped = set(of(RemedyKind.CLIPPED_CHANNELS))
         self.less_headroom = set(of(RemedyKind.LESS_HEADROOM))
+        self.tight_channels = set(of(RemedyKind.TIGHT_CHANNELS))
         self.two_tables = set(of(RemedyKind.TWO_TABLES))
         self.bands: dict[Value, SumOfSquares] = of(RemedyKind.BANDS)
         #: The values whose range is the most that they can be, so that no band of them saturates.

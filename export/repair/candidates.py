@@ -9,7 +9,8 @@ from matloom.spec.core.stream import ceil_div
 from matloom.spec.model.fixed import CODE_MAX
 
 from ..quantize import weights
-from ..quantize.channels import CHANNEL_HEADROOM, NORM_SPREAD, is_summed
+from ..quantize.calibrate import is_average
+from ..quantize.channels import CHANNEL_HEADROOM, NORM_SPREAD, TIGHT_HEADROOM, is_summed
 from ..quantize.groups import Group, groups, keeps_codes
 from ..quantize.parts import keeps_scales
 from ..quantize.ranges import HEADROOM
@@ -21,7 +22,7 @@ from ..real import views
 from ..real.arithmetic import stored_weight
 from ..real.asymptotes import Asymptotes, Form, asymptotes_of
 from ..real.squares import SumOfSquares, sum_of_squares
-from ..real.values import Value
+from ..real.values import Value, order
 from .losses import Cause, Losses, Source
 from .prices import ARRAY_COLUMNS
 
@@ -38,6 +39,8 @@ _OUTLIER = 4
 #: Peaks are steady if that of the median sample, of so many at least, is this share of the highest.
 #: The huge values of all-mpnet-base-v2 are within 8% of each other in every text.
 _FEW_PEAKS, _STEADY = 3, 0.7
+#: From this many rows on, a channel's peak is about as sure as a whole tensor's from a few texts.
+_MANY_ROWS = 4096
 #: The operators whose range is their peak times a headroom.
 _RESCALED = ("linear", "add", "mul", "affine", "normalize")
 #: A sum of squares whose floor is past this share of its peak spans too little to need bands.
@@ -60,8 +63,11 @@ class Candidate(NamedTuple):
 class Candidates:
     """Lists what could be done for a model as it has been quantized."""
 
-    def __init__(self, quantized: Quantized, losses: Losses, is_for_small_core: bool) -> None:
-        self._quantized, self._losses = quantized, losses
+    def __init__(
+        self, quantized: Quantized, losses: Losses, is_for_small_core: bool, is_short: bool
+    ) -> None:
+        """`is_short` tells that the outputs are under their target as wholes."""
+        self._quantized, self._losses, self._is_short = quantized, losses, is_short
         self._may_multiply = not is_for_small_core
         self._scales, self._ranges = quantized.scales, quantized.statistics.ranges
         self._given = quantized.scales.remedies
@@ -90,6 +96,8 @@ class Candidates:
         for group in self._groups:
             yield from self._for_channels(group)
             yield from self._for_headroom(group)
+        if self._is_short:
+            yield from self._for_wide_channels()
 
     def harmless(self) -> Iterator[Remedy]:
         """Yield remedies that cost no time and risk no accuracy, and so need no measured loss.
@@ -219,21 +227,54 @@ class Candidates:
     def _for_headroom(self, group: Group) -> Iterator[Candidate]:
         """Offer one more bit where peaks are steady, or where the signal is wide."""
         given, source = self._given, group.sources[0]
-        peak = max(self._ranges[each].peak for each in group.sources)
-        share = (HEADROOM / 2 * peak / self._range(source)) ** 2
+        share = self._share_at_half_headroom(group)
         is_steady = all(map(self._has_steady_peak, group.sources))
         # Past a norm no input can scale a value, so steady peaks leave no risk of clipping.
         is_safe = is_steady and self._after_norms.issuperset(group.sources)
         is_wide = any(x in given.two_tables or x in given.bounded for x in group.readers)
-        # A signal that needs bands is as wide in the layers around them. A state may yet grow.
-        has_state = any(x.op in ("state", "previous") for x in group.sources)
-        is_wide |= bool(given.bands) and not has_state
+        # A signal that needs bands is as wide in the layers around them.
+        is_wide |= bool(given.bands) and not _has_state(group)
         if share < 0.5 and (is_steady or is_wide) and given.bounded.isdisjoint(group.members):
             # A table's result has the range that its operand can give it.
             tables = [x for x in group.readers if x.op == "table" and self._scales[x].size == 1]
             lost = self._whole(Cause.ROUNDING, *group.sources, *tables)
             remedy = Remedy(RemedyKind.LESS_HEADROOM, source, is_safe)
             yield Candidate((remedy,), {each: loss * (1 - share) for each, loss in lost.items()})
+
+    def _for_wide_channels(self) -> Iterator[Candidate]:
+        """Offer up to four more bits to channels that lose even with scales of their own.
+
+        Their signal is as wide in the layers before them. A few samples cannot tell which of those
+        loses most on other inputs, so all get less headroom at once.
+        """
+        sure = [group for group in self._groups if self._has_sure_peaks(group)]
+        wide = {x: group for group in sure for x in group.sources if x in self._given.own_scales}
+        before = set(order(list(wide)))
+        remedies: list[Remedy] = []
+        removes: dict[Source, float] = {}
+        for group in (each for each in sure if not before.isdisjoint(each.sources)):
+            remedies.append(Remedy(RemedyKind.LESS_HEADROOM, group.sources[0], False))
+            for source in group.sources:
+                lost = float(self._losses[source, Cause.ROUNDING].sum())
+                gained = lost * max(1 - self._share_at_half_headroom(group), 0)
+                if source in wide:
+                    remedies.append(Remedy(RemedyKind.TIGHT_CHANNELS, source))
+                    gained = self._gain_of_own_scales(source, group, TIGHT_HEADROOM)
+                removes[source, Cause.ROUNDING] = gained
+        if remedies:
+            yield Candidate(tuple(remedies), removes)
+
+    def _has_sure_peaks(self, group: Group) -> bool:
+        # An average has the range of what it averages.
+        measured = [x["b"] if is_average(x) else x for x in group.sources]
+        has_many_rows = any(self._ranges[x].rows >= _MANY_ROWS for x in measured)
+        is_bounded = not self._given.bounded.isdisjoint(group.members)
+        return has_many_rows and not is_bounded and not _has_state(group)
+
+    def _share_at_half_headroom(self, group: Group) -> float:
+        """Return how much of the error of a group's one scale would be left."""
+        peak = max(self._ranges[each].peak for each in group.sources)
+        return (HEADROOM / 2 * peak / self._range(group.sources[0])) ** 2
 
     def _has_steady_peak(self, source: Value) -> bool:
         """Tell a computed value that peaks alike in all samples."""
@@ -265,7 +306,9 @@ class Candidates:
         is_taken = table in self._given.two_tables or table in self._totals
         return None if is_taken else self._curves.get(table)
 
-    def _gain_of_own_scales(self, source: Value, group: Group) -> float:
+    def _gain_of_own_scales(
+        self, source: Value, group: Group, headroom: float = CHANNEL_HEADROOM
+    ) -> float:
         """Return how much of a value's rounding loss lies in channels that could be finer."""
         peaks = self._ranges[source].peaks
         if parts := self._curves.get(source):
@@ -273,11 +316,16 @@ class Candidates:
         lost, scale = self._losses[source, Cause.ROUNDING], self._scales[source]
         if len(peaks) == 1 or len(peaks) != len(lost) or scale.ndim > 1:
             return 0.0
-        own = peaks * CHANNEL_HEADROOM / CODE_MAX
+        own = peaks * headroom / CODE_MAX
         if is_summed(group):
             own = np.maximum(own, scale.max() / NORM_SPREAD)
         finer = np.minimum(power_above(own / scale), 1)
         return float(lost @ (1 - finer**2))
+
+
+def _has_state(group: Group) -> bool:
+    """A state may yet grow past its peak."""
+    return any(source.op in ("state", "previous") for source in group.sources)
 
 
 def cheapest(

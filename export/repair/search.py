@@ -213,7 +213,10 @@ def _choose(
     cost: Callable[[Iterable[Remedy]], float],
     is_wanted: Callable[[float, Sequence[Remedy]], bool],
 ) -> tuple[list[Remedy], float]:
-    offered = Candidates(attempt.quantized, attempt.losses, attempt.goal.is_for_small_core)
+    is_short = attempt.shortfall(attempt.overall) > 0
+    offered = Candidates(
+        attempt.quantized, attempt.losses, attempt.goal.is_for_small_core, is_short
+    )
     allowed = [each for each in offered if all(x.kind in kinds for x in each.remedies)]
     remedies, gain = cheapest(allowed, attempt.losses, cost, attempt.remedies, is_wanted)
     if remedies:  # Those alone are not worth a round.

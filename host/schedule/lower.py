@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from matloom.spec.core import stream
 from matloom.spec.core.arch import describe
 from matloom.spec.core.machine import machine_of
-from matloom.spec.model import operators
+from matloom.spec.model import fixed, operators
 from matloom.spec.model.catalog import VIEWS
 from matloom.spec.model.evaluate import misfit
 from matloom.spec.model.graph import Node, Ref, substitute
@@ -315,20 +315,42 @@ class _Lowering:
             self._copy(x, stack.through(operators.slice_, 0, index, index + 1))
         return stack
 
+    def _check_sums(self, a: View, depth: int) -> None:
+        """Refuse a product whose sums could overflow.
+
+        If the host sends the first operand, its values decide at each call. The weights of a mean
+        add up to the same at any length, so no length is too long for them.
+        """
+        (bits,) = RECIPES[self.node.op].stationary_bits
+        refusal = (
+            f"A product of two activations over {depth} terms, in "
+            f"{self.node.module or 'the model'}, is too wide for {describe(self.arch)}. "
+            "Choose a core with weight_bits=16 and more accumulator_bits."
+        )
+        room, name = self.arch.accumulator_bits, self.node.args["a"].name
+        # A product of a code and a weight, both signed, takes 15 bits more than the weight.
+        always_fits = 15 + bits + depth.bit_length() <= room
+        is_sent = a.buffer.origin is Origin.UPLOAD and a.buffer.name == name
+        if bits > self.arch.weight_bits or not (always_fits or is_sent):
+            raise CapacityError(refusal)
+        if always_fits:
+            return
+        place = [upload.buffer for upload in self.uploads].index(a.buffer)
+        content = self.uploads[place].content
+
+        def checked(values: Values) -> NDArray[Any]:
+            if fixed.worst_sum(values[name], 0).bit_length() >= room:
+                raise CapacityError(refusal)
+            return content(values)
+
+        self.uploads[place] = Upload(a.buffer, checked)
+
     def _matmul(self, args: Values) -> View:
         a, b = self._view(args["a"]), self._view(args["b"])
         (rows, depth), cols = a.shape[-2:], b.shape[-1]
         if b.shape[-2] != depth or not depth:
             raise ValueError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
-        (bits,) = RECIPES[self.node.op].stationary_bits
-        # A product of a code and a weight, both signed, takes 15 bits more than the weight.
-        sum_bits = 15 + bits + depth.bit_length()
-        if bits > self.arch.weight_bits or sum_bits > self.arch.accumulator_bits:
-            raise CapacityError(
-                f"A product of two activations over {depth} terms, in "
-                f"{self.node.module or 'the model'}, is too wide for {describe(self.arch)}. "
-                "Choose a core with weight_bits=16 and more accumulator_bits."
-            )
+        self._check_sums(a, depth)
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         left = a.through(np.broadcast_to, (*batch, rows, depth))
         if recipe_of(self.node) is AVERAGE and left.matrix().row_stride == 0 and rows > 1:

@@ -82,3 +82,15 @@ def test_a_norm_over_time_takes_other_lengths_and_keeps_its_epsilon():
     assert signals.worst_channel(*leaves(run(bundle, x)[0]), *leaves(model(x)), 1) > 30
     x = torch.randn(1, 1, 100_000)
     assert decibels(device("emu").load(bundle)(x), model(x).detach()) > 35
+
+
+def test_a_norm_over_time_is_as_exact_in_a_quiet_channel_and_at_any_length():
+    """This core's sums would not hold 20,000 products of any codes, but do hold their mean."""
+    model = nn.Sequential(nn.Conv1d(1, 4, 10, 5, bias=False), nn.GroupNorm(4, 4))
+    model[0].weight.data[1] *= 300
+    bundle = matloom.export_model(model, torch.randn(1, 1, 50_000), wide_weights=True)
+    assert not bundle.repairs
+    net = matloom.connect("emu", "ecpix5-85f").load(bundle)
+    for length in (1000, 100_000):
+        x = torch.randn(1, 1, length) + 1
+        assert signals.worst_channel(*leaves([net(x), model(x)]), 1) > 50

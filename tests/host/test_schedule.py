@@ -205,6 +205,18 @@ def test_what_does_not_fit_is_refused_with_the_reason(make, arch, message):
         run(arch, *b.finish(make(b)))
 
 
+def test_a_long_product_is_refused_only_in_a_call_whose_factors_could_overflow():
+    b, depth = Builder(0), 1 << 14
+    one = {"multiplier": np.array([1]), "shift": np.array([30])}
+    product = b.node("matmul", a=b.input(1, depth), b=b.input(depth, 1), **one)
+    bundle, _ = b.finish(product)
+    net = matloom.connect("emu", "ecpix5-85f").load(bundle)
+    lowest = np.full((1, depth), -32768, np.float32)
+    assert np.ravel(net(lowest / 2, lowest.T)) == [depth / 2]
+    with pytest.raises(CapacityError, match="over 16384 terms"):
+        net(lowest, lowest.T)
+
+
 def test_a_stream_that_lacks_room_moves_only_the_rows_that_must_make_way():
     """The feed-forward layers fill this scratchpad with half of the rows at a time."""
     b, rows, width = Builder(0), 128, 128
