@@ -78,8 +78,9 @@ def build_standalone(
             "the Python driver can measure that. Export it with tolerance=35 (--tolerance 35) to "
             "have it repaired, or with a low tolerance to accept its errors."
         )
+    clipped = {}
     for node in segment.host:
-        values[node.name], _ = apply(node, values)
+        values[node.name], clipped[node.name] = apply(node, values)
     constants = lay_out(bundle.graph, core)
     program = build(segment, constants, values, range(constants.size, core.memory_bytes))
     outputs = [_output(output, program) for output in outputs_of(graph)]
@@ -107,6 +108,13 @@ def build_standalone(
                 slot["faint"] = alarms.faint_input(graph, nodes[upload.buffer.name], shape)
         described.append(
             {"name": spec.name, "shape": shape, "fixed": spec.name in fixed, "slots": slots}
+        )
+    refilled = {x.buffer.name for name in routes.keys() - fixed for x in routes[name]}
+    if any(count and name not in refilled for name, count in clipped.items()):
+        raise MatloomError(
+            "The image would hold a value that is past its range: a fixed input, or something "
+            "that the host computes from one or from a length. Export the model again, with such "
+            "inputs and such a length in the calibration."
         )
     if len(memory) > core.memory_bytes:
         raise OutOfMemory(core, constants.size, len(memory) - constants.size)

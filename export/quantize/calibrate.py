@@ -223,4 +223,4 @@ def is_average(value: Value) -> bool:
     if value.op != "matmul":
         return False
     weights = views.beneath(value["a"])
-    return weights.op == "softmax" or (weights.op == "quantize" and weights["role"] == "weights")
+    return weights.op == "softmax" or views.are_weights(weights)

@@ -30,7 +30,7 @@ from .weights import power_above
 #: One channel's peak is less certain than a whole tensor's, so it gets two more bits of room.
 #: They are worth 9 dB on a gated residual block.
 CHANNEL_HEADROOM = 4 * HEADROOM
-#: What the last remedy leaves a channel: as much as `LESS_HEADROOM` leaves a whole tensor.
+#: What `TIGHT_CHANNELS` leaves a channel: as much as `LESS_HEADROOM` leaves a whole tensor.
 TIGHT_HEADROOM = HEADROOM / 2
 #: `normalize` weighs channels by their squared scales in 15 bits, and 128**2 is the most that fits.
 NORM_SPREAD = 128.0

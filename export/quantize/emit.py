@@ -120,7 +120,7 @@ class Emitter:
         if value["role"] == "bias":
             lowest = float(scale) * -CODE_MAX
             x = self.node("host.map", function="maximum", operands=[x, lowest], kind="float")
-        diffuse = value["role"] == "weights"
+        diffuse = views.are_weights(value)
         return self.node("quantize", x=x, **_conversion(value, scale), diffuse=diffuse)
 
     def _constant(self, value: Value, scale: Array) -> Ref:

@@ -31,9 +31,9 @@ _LONG_SOFTMAX = 1024
 #: Its peak is exponential in its input, so it gets this much more headroom. That is worth 14 dB on
 #: scores of twice the calibration's.
 _SOFTMAX_MARGIN = 16
-#: The weights of a mean over thousands of steps would be a code or two of the range 0 to 1, and so
-#: uneven that wav2vec2 could fall to 25 dB. They get room for a sequence this many times shorter.
-_SHORTEST_SHARE = 1024
+#: The weights of a norm's mean over thousands of steps would be a code or two of the range 0 to 1,
+#: so uneven that wav2vec2 could fall to 25 dB. They get room for a sequence this much shorter.
+_TIMES_SHORTER = 1024
 #: Attention's scores grow with the distance between positions: at 1,024 tokens distilgpt2's are six
 #: times those of a sentence. They get this much more headroom, up to a range of this many nats,
 #: whose step still leaves each probability 53 dB above its error.
@@ -99,8 +99,8 @@ class CodeRanges:
                 if bias in self._chosen:
                     clipped_at = float(self._chosen[bias]) * CODE_MAX
                 return clipped_at + self._peak_of_scores(source) * headroom
-            case "quantize" if source["role"] == "weights" and 0 < peak * _SHORTEST_SHARE < 1:
-                return peak * _SHORTEST_SHARE
+            case "quantize" if source["role"] == "centring":
+                return min(peak * _TIMES_SHORTER, 1.0)
             case "quantize" if source["role"] not in ("input", "data"):
                 # A mask, or the weights of a mean, are at most 1.
                 return peak * headroom if peak > 1 else 1.0

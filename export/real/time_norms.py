@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from . import host, views
-from .arithmetic import add, affine, channels, mul, normalize, total
+from .arithmetic import add, affine, channels, matmul, mul, normalize
 from .evaluate import Dimensions, Inputs, evaluate
 from .simplify import Rewriter
 from .values import Array, Uses, Value, order, users
 
 #: A norm's row must fit the scratchpad, and the largest holds the square of this many codes.
 _ROOT_OF_THE_LONGEST = 1024.0
-#: The guard of the longest row may be this many times its channel's peak: the usual headroom.
+#: A dead channel's gain stops where its guard, in the longest row, is this many times the peak.
 _ROOM = 4
 #: A channel may wake, so it is taken to peak at no less than this share of what its weights and
 #: the median channel's peak suggest. None of wav2vec2's is under 0.63.
@@ -35,11 +35,14 @@ def standardized_in_time(x: Value, epsilon: float) -> Value:
     one more element for each row, whose square is the total of the epsilons.
     """
     samples, length, width = x.shape
-    root = host.apply("sqrt", "float", host.cast(length, "float"))
+    count = host.cast(length, "float")
+    root = host.apply("sqrt", "float", count)
     share = views.send(host.apply("divide", "float", root, _ROOT_OF_THE_LONGEST), "share")
     shares = views.expand(share, (samples, width, 1))
     guard = affine(shares, _ROOT_OF_THE_LONGEST * math.sqrt(epsilon))
-    centred = add(x, total(x, [1], mean=True), 1.0, -1.0)
+    weights = views.expand(host.apply("divide", "float", 1.0, count), (1, length))
+    mean = matmul(views.send(weights, "centring"), x, False)
+    centred = add(x, mean, 1.0, -1.0)
     rows = views.concat([views.move_axis(centred, 1, 2), guard], 2)
     rows = views.narrow(normalize(rows, 0.0, 1.0), 2, 0, length)
     return mul(views.move_axis(rows, 2, 1), share, _ROOT_OF_THE_LONGEST)
@@ -89,7 +92,7 @@ def _time_norm_of(value: Value, uses: Uses) -> _TimeNorm | None:
 
 
 def _expected_peaks(norm: _TimeNorm, steps: Sequence[Inputs], dimensions: Dimensions) -> Array:
-    layer = norm.layer
+    layer = norm.layer.replace(bias=channels(0))
     seen = [np.abs(evaluate(layer, step, dimensions)).max(axis=(0, 1)) for step in steps]
     peaks = np.max(seen, axis=0)
     lengths = np.linalg.norm(layer["weight"], axis=1) * np.abs(layer["gain"])
@@ -99,12 +102,13 @@ def _expected_peaks(norm: _TimeNorm, steps: Sequence[Inputs], dimensions: Dimens
 
 
 def _apply_gains(real: Rewriter, norm: _TimeNorm, gains: Array) -> None:
-    """`compare` then finds the layer's own output with the inverse gains."""
+    """Multiply each channel and its guard, and drop the bias, which the norm would subtract."""
     layer = norm.layer
-    evened = layer.replace(**{name: channels(layer[name] * gains) for name in ("gain", "bias")})
+    evened = layer.replace(gain=channels(layer["gain"] * gains), bias=channels(0))
     shares = views.move_axis(norm.guard["x"], 1, 2)
     guard = views.move_axis(affine(shares, norm.guard["gain"] * gains), 2, 1)
     rows = norm.rows.replace(parts=[norm.rows["parts"][0], guard])
     real.apply(lambda value, _: rows if value == norm.rows else None)
     real.apply(lambda value, _: evened if value == layer else None)
-    real.follow({evened: affine(evened, 1 / gains)})
+    # `compare` must still find the layer's own output.
+    real.follow({evened: affine(evened, 1 / gains, layer["bias"])})

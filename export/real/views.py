@@ -199,11 +199,16 @@ def on_core(x: Value, role: str = "data") -> Value:
     return expand(send(small, "mask" if x.kind == "bool" else role), x.shape)
 
 
+def are_weights(x: Value) -> bool:
+    """Tell the weights of a sum that the host sends."""
+    return x.op == "quantize" and x["role"] in ("weights", "centring")
+
+
 def send(x: Value, role: str) -> Value:
     """Quantize a host value. Its role says what range it gets.
 
     The roles are "input", other "data", a "mask" of 0 and 1, a "share" between those, a sum's
-    "weights" and scores' "bias".
+    "weights", the weights of the mean that is "centring" a norm over time, and scores' "bias".
     """
     return Value("quantize", {"x": x, "role": role}, x.shape, "float")
 

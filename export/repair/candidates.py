@@ -64,10 +64,10 @@ class Candidates:
     """Lists what could be done for a model as it has been quantized."""
 
     def __init__(
-        self, quantized: Quantized, losses: Losses, is_for_small_core: bool, is_short: bool
+        self, quantized: Quantized, losses: Losses, is_for_small_core: bool, misses_target: bool
     ) -> None:
-        """`is_short` tells that the outputs are under their target as wholes."""
-        self._quantized, self._losses, self._is_short = quantized, losses, is_short
+        """`misses_target` tells that the outputs are under their target as wholes."""
+        self._quantized, self._losses, self._misses_target = quantized, losses, misses_target
         self._may_multiply = not is_for_small_core
         self._scales, self._ranges = quantized.scales, quantized.statistics.ranges
         self._given = quantized.scales.remedies
@@ -96,7 +96,7 @@ class Candidates:
         for group in self._groups:
             yield from self._for_channels(group)
             yield from self._for_headroom(group)
-        if self._is_short:
+        if self._misses_target:
             yield from self._for_wide_channels()
 
     def harmless(self) -> Iterator[Remedy]:

@@ -213,9 +213,9 @@ def _choose(
     cost: Callable[[Iterable[Remedy]], float],
     is_wanted: Callable[[float, Sequence[Remedy]], bool],
 ) -> tuple[list[Remedy], float]:
-    is_short = attempt.shortfall(attempt.overall) > 0
+    misses_target = attempt.shortfall(attempt.overall) > 0
     offered = Candidates(
-        attempt.quantized, attempt.losses, attempt.goal.is_for_small_core, is_short
+        attempt.quantized, attempt.losses, attempt.goal.is_for_small_core, misses_target
     )
     allowed = [each for each in offered if all(x.kind in kinds for x in each.remedies)]
     remedies, gain = cheapest(allowed, attempt.losses, cost, attempt.remedies, is_wanted)

@@ -102,6 +102,8 @@ class _Lowering:
         needed = alive([_as_computed(node, constants) for node in segment.core], segment.downloads)
         #: The values that would be causal as a softmax's mask.
         self.causal_masks = set(segment.causal_masks(values))
+        #: The weights of sums, which the host rounds so that each row keeps its total.
+        self.sum_weights = {node.name for node in segment.host if node.args.get("diffuse")}
         #: By a buffer and the length of its rows: the buffer that holds its transpose.
         self.transposes: dict[tuple[Buffer, int], Buffer] = {}
         self.constant_codes: dict[Buffer, NDArray[Any]] = {}
@@ -318,8 +320,8 @@ class _Lowering:
     def _check_sums(self, a: View, depth: int) -> None:
         """Refuse a product whose sums could overflow.
 
-        If the host sends the first operand, its values decide at each call. The weights of a mean
-        add up to the same at any length, so no length is too long for them.
+        If the first operand is the weights of a sum, their values decide at each call. Those of a
+        mean add up to the same at any length, so no length is too long for them.
         """
         (bits,) = RECIPES[self.node.op].stationary_bits
         refusal = (
@@ -330,8 +332,7 @@ class _Lowering:
         room, name = self.arch.accumulator_bits, self.node.args["a"].name
         # A product of a code and a weight, both signed, takes 15 bits more than the weight.
         always_fits = 15 + bits + depth.bit_length() <= room
-        is_sent = a.buffer.origin is Origin.UPLOAD and a.buffer.name == name
-        if bits > self.arch.weight_bits or not (always_fits or is_sent):
+        if bits > self.arch.weight_bits or not (always_fits or name in self.sum_weights):
             raise CapacityError(refusal)
         if always_fits:
             return

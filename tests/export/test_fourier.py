@@ -94,3 +94,16 @@ def test_a_norm_over_time_is_as_exact_in_a_quiet_channel_and_at_any_length():
     for length in (1000, 100_000):
         x = torch.randn(1, 1, length) + 1
         assert signals.worst_channel(*leaves([net(x), model(x)]), 1) > 50
+
+
+def test_a_norm_over_time_loses_nothing_to_the_bias_that_it_subtracts():
+    model = nn.Sequential(nn.Conv1d(1, 4, 10, 5), nn.GroupNorm(4, 4))
+    model[0].bias.data[:] = torch.tensor([100, 100, 0, 100])
+    bundle, x = matloom.export_model(model, torch.randn(2, 1, 2000)), torch.randn(1, 1, 4000)
+    assert signals.worst_channel(*leaves([device("emu").load(bundle)(x), model(x)]), 1) > 38
+
+
+def test_a_mean_that_was_calibrated_on_a_long_sequence_takes_a_single_step():
+    model, x = Function(lambda x: x.relu().mean(1)), torch.randn(1, 1, 4)
+    bundle = matloom.export_model(model, torch.randn(2, 16_000, 4))
+    assert decibels(device("emu").load(bundle)(x), model(x)) > 50

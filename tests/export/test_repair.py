@@ -105,3 +105,17 @@ def test_a_repair_halves_the_step_in_front_of_a_sigmoid_that_gives_an_output():
     bundle = matloom.export_model(model.append(nn.Sigmoid()), torch.randn(256, 16), sum_bits=48)
     [line] = [line for line in bundle.repairs.splitlines() if "linear layer in '2'" in line]
     assert "half the usual headroom" in line
+
+
+def test_channels_that_span_16_bits_get_a_tight_range_only_from_many_rows():
+    layers = nn.Linear(16, 32, bias=False), nn.GELU(), nn.Linear(32, 32, bias=False)
+    model = nn.Sequential(*layers, nn.LayerNorm(32, eps=1e-12))
+    model[0].weight.data[3] *= 100
+    model[2].weight.data[:, 3] /= 100
+    # Every second row is faint, and the norm makes it as loud as the others.
+    calibration, x = torch.randn(2, 4096, 16) * torch.tensor([1, 0.025]).repeat(2048)[:, None]
+    few, many = (matloom.export_model(model, calibration[:n], sum_bits=48) for n in (4000, 4096))
+    assert "twice its own peak" in many.repairs and "twice its own peak" not in few.repairs
+    with matloom.connect("emu") as core:
+        usual, tight = (decibels(*leaves([core.load(each)(x), model(x)])) for each in (few, many))
+    assert tight > usual + 3

@@ -210,6 +210,7 @@ def test_a_long_product_is_refused_only_in_a_call_whose_factors_could_overflow()
     one = {"multiplier": np.array([1]), "shift": np.array([30])}
     product = b.node("matmul", a=b.input(1, depth), b=b.input(depth, 1), **one)
     bundle, _ = b.finish(product)
+    bundle.graph.nodes[0].args["diffuse"] = True
     net = matloom.connect("emu", "ecpix5-85f").load(bundle)
     lowest = np.full((1, depth), -32768, np.float32)
     assert np.ravel(net(lowest / 2, lowest.T)) == [depth / 2]

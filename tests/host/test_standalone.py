@@ -206,3 +206,13 @@ def test_a_model_that_needs_the_host_is_refused():
 def test_bad_shapes_are_refused(inputs, error, cause):
     with pytest.raises(error, match=cause):
         build_standalone(exported("mlp")[0], vary(ARCH, memory_bytes=16384), inputs)
+
+
+def test_an_image_holds_no_value_that_the_host_clipped():
+    """A norm's mean gives each step a larger weight, the shorter the sequence."""
+    model = torch.nn.InstanceNorm1d(4)
+    bundle = matloom.export_model(model, torch.randn(1, 4, 16_000))
+    [spec] = bundle.graph.inputs
+    assert build_standalone(bundle, "axi-16x16", {spec.name: (1, 4, 100)}).memory
+    with pytest.raises(MatloomError, match="past its range"):
+        build_standalone(bundle, "axi-16x16", {spec.name: (1, 4, 4)})
