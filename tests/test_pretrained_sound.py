@@ -47,6 +47,12 @@ def frames(paths, seed):
     return np.lib.stride_tricks.sliding_window_view(sound, CONTEXT + HOP)[::HOP].copy()
 
 
+def same_words(ours, theirs):
+    """Return how many words two lists share, in order, and the length of the longer."""
+    matches = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    return sum(match.size for match in matches), max(len(ours), len(theirs))
+
+
 def about_the_mean(found, wanted):
     return decibels(found - wanted.mean(), wanted - wanted.mean())
 
@@ -150,17 +156,16 @@ def test_wav2vec2_writes_the_words_of_pytorch_at_any_length():
     bundle = matloom.export_model(f"hf:{name}", list(recordings(CALIBRATION)))
     model = transformers.AutoModelForCTC.from_pretrained(name)
     processor = transformers.AutoProcessor.from_pretrained(name)
-    same, total, logits = 0, 0, []
+    counts, logits = np.zeros(2, int), []
     with matloom.connect("emu", "ecpix5-85f") as core, torch.no_grad():
         net = core.load(bundle)
         for sound in recordings(UNSEEN):
             inputs = processor(sound, sampling_rate=RATE, return_tensors="pt")
             logits.append([each(**inputs)["logits"][0] for each in (net, model)])
             ours, theirs = (processor.decode(x.argmax(-1)).split() for x in logits[-1])
-            matches = difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks()
-            same += sum(match.size for match in matches)
-            total += max(len(ours), len(theirs))
+            counts += same_words(ours, theirs)
             print(f"{decibels(*leaves(logits[-1])):.1f} dB: {ours} {theirs}")
+    same, total = counts
     found, wanted = leaves([torch.cat(side) for side in zip(*logits, strict=True)])
     ratio, worst = about_the_mean(found, wanted), signals.worst_channel(found, wanted)
     print(f"{same} of {total} words; {ratio:.1f} dB, and {worst:.1f} in the worst channel")

@@ -10,7 +10,7 @@ from matloom.spec.model.fixed import CODE_MAX
 
 from ..quantize import weights
 from ..quantize.calibrate import is_average
-from ..quantize.channels import CHANNEL_HEADROOM, NORM_SPREAD, TIGHT_HEADROOM, is_summed
+from ..quantize.channels import CHANNEL_HEADROOM, NORM_SPREAD, is_summed
 from ..quantize.groups import Group, groups, keeps_codes
 from ..quantize.parts import keeps_scales
 from ..quantize.ranges import HEADROOM
@@ -63,11 +63,8 @@ class Candidate(NamedTuple):
 class Candidates:
     """Lists what could be done for a model as it has been quantized."""
 
-    def __init__(
-        self, quantized: Quantized, losses: Losses, is_for_small_core: bool, misses_target: bool
-    ) -> None:
-        """`misses_target` tells that the outputs are under their target as wholes."""
-        self._quantized, self._losses, self._misses_target = quantized, losses, misses_target
+    def __init__(self, quantized: Quantized, losses: Losses, is_for_small_core: bool) -> None:
+        self._quantized, self._losses = quantized, losses
         self._may_multiply = not is_for_small_core
         self._scales, self._ranges = quantized.scales, quantized.statistics.ranges
         self._given = quantized.scales.remedies
@@ -96,8 +93,6 @@ class Candidates:
         for group in self._groups:
             yield from self._for_channels(group)
             yield from self._for_headroom(group)
-        if self._misses_target:
-            yield from self._for_wide_channels()
 
     def harmless(self) -> Iterator[Remedy]:
         """Yield remedies that cost no time and risk no accuracy, and so need no measured loss.
@@ -227,7 +222,8 @@ class Candidates:
     def _for_headroom(self, group: Group) -> Iterator[Candidate]:
         """Offer one more bit where peaks are steady, or where the signal is wide."""
         given, source = self._given, group.sources[0]
-        share = self._share_at_half_headroom(group)
+        peak = max(self._ranges[each].peak for each in group.sources)
+        share = (HEADROOM / 2 * peak / self._range(source)) ** 2
         is_steady = all(map(self._has_steady_peak, group.sources))
         # Past a norm no input can scale a value, so steady peaks leave no risk of clipping.
         is_safe = is_steady and self._after_norms.issuperset(group.sources)
@@ -241,28 +237,19 @@ class Candidates:
             remedy = Remedy(RemedyKind.LESS_HEADROOM, source, is_safe)
             yield Candidate((remedy,), {each: loss * (1 - share) for each, loss in lost.items()})
 
-    def _for_wide_channels(self) -> Iterator[Candidate]:
-        """Offer up to four more bits to channels that lose even with scales of their own.
+    def last_resort(self) -> Iterator[Remedy]:
+        """Yield up to four more bits for the channels that have needed scales of their own.
 
         Their signal is as wide in the layers before them. A few samples cannot tell which of those
         loses most on other inputs, so all get less headroom at once.
         """
         sure = [group for group in self._groups if self._has_sure_peaks(group)]
-        wide = {x: group for group in sure for x in group.sources if x in self._given.own_scales}
-        before = set(order(list(wide)))
-        remedies: list[Remedy] = []
-        removes: dict[Source, float] = {}
-        for group in (each for each in sure if not before.isdisjoint(each.sources)):
-            remedies.append(Remedy(RemedyKind.LESS_HEADROOM, group.sources[0], False))
-            for source in group.sources:
-                lost = float(self._losses[source, Cause.ROUNDING].sum())
-                gained = lost * max(1 - self._share_at_half_headroom(group), 0)
-                if source in wide:
-                    remedies.append(Remedy(RemedyKind.TIGHT_CHANNELS, source))
-                    gained = self._gain_of_own_scales(source, group, TIGHT_HEADROOM)
-                removes[source, Cause.ROUNDING] = gained
-        if remedies:
-            yield Candidate(tuple(remedies), removes)
+        wide = [x for group in sure for x in group.sources if x in self._given.own_scales]
+        yield from (Remedy(RemedyKind.TIGHT_CHANNELS, source) for source in wide)
+        before = set(order(wide))
+        for group in sure:
+            if not before.isdisjoint(group.sources):
+                yield Remedy(RemedyKind.LESS_HEADROOM, group.sources[0], False)
 
     def _has_sure_peaks(self, group: Group) -> bool:
         # An average has the range of what it averages.
@@ -270,11 +257,6 @@ class Candidates:
         has_many_rows = any(self._ranges[x].rows >= _MANY_ROWS for x in measured)
         is_bounded = not self._given.bounded.isdisjoint(group.members)
         return has_many_rows and not is_bounded and not _has_state(group)
-
-    def _share_at_half_headroom(self, group: Group) -> float:
-        """Return how much of the error of a group's one scale would be left."""
-        peak = max(self._ranges[each].peak for each in group.sources)
-        return (HEADROOM / 2 * peak / self._range(group.sources[0])) ** 2
 
     def _has_steady_peak(self, source: Value) -> bool:
         """Tell a computed value that peaks alike in all samples."""
@@ -306,9 +288,7 @@ class Candidates:
         is_taken = table in self._given.two_tables or table in self._totals
         return None if is_taken else self._curves.get(table)
 
-    def _gain_of_own_scales(
-        self, source: Value, group: Group, headroom: float = CHANNEL_HEADROOM
-    ) -> float:
+    def _gain_of_own_scales(self, source: Value, group: Group) -> float:
         """Return how much of a value's rounding loss lies in channels that could be finer."""
         peaks = self._ranges[source].peaks
         if parts := self._curves.get(source):
@@ -316,7 +296,7 @@ class Candidates:
         lost, scale = self._losses[source, Cause.ROUNDING], self._scales[source]
         if len(peaks) == 1 or len(peaks) != len(lost) or scale.ndim > 1:
             return 0.0
-        own = peaks * headroom / CODE_MAX
+        own = peaks * CHANNEL_HEADROOM / CODE_MAX
         if is_summed(group):
             own = np.maximum(own, scale.max() / NORM_SPREAD)
         finer = np.minimum(power_above(own / scale), 1)

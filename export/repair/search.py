@@ -41,6 +41,8 @@ _MOST_GAIN_OF_A_ROUND = 15.0
 _MOST_ROUNDS, _MOST_WORK, _FEWEST_ROUNDS = 8, 3e11, 3
 #: A round is kept if it gains this much, and the search ends after so many in a row that do not.
 _LEAST_GAIN, _PATIENCE = 0.3, 2
+#: The last resort makes ordinary calls clip, so it must gain more. It gains wav2vec2 7.8 dB.
+_GAIN_OF_A_LAST_RESORT = 1.5
 #: A model is also repaired if its worst channel is under this, and finer functions would gain that
 #: much. Weights alone leave the worst of a classifier's 1,000 channels some 6 dB under the whole.
 _CHANNEL_TARGET, _CLEAR_GAIN = 36.0, 3.0
@@ -149,15 +151,28 @@ def improved(
             break
         latest = attempt_with(Remedies([*latest.remedies, *further]))
         # Where several operators each ruin the result, only the last remedy shows a gain.
-        is_better = _score(latest) >= _score(best) + _LEAST_GAIN
-        # No gain elsewhere is worth a refusal of a model that had passed.
-        is_better &= latest.lowest >= min(best.lowest, latest.goal.tolerance or TOLERANCE)
-        # Other scales can widen the sums, which a small core would refuse.
-        is_better &= not latest.goal.is_for_small_core or latest.graph.sum_bits == NARROW_SUM_BITS
-        best, failures = (latest, 0) if is_better else (best, failures + 1)
+        best, failures = (latest, 0) if _is_better(latest, best) else (best, failures + 1)
         if failures == _PATIENCE:
             break
-    return best
+    return _tightened(best, attempt_with) if best.shortfall(best.overall) > 0 else best
+
+
+def _tightened(best: Attempt, attempt_with: Callable[[Remedies], Attempt]) -> Attempt:
+    """Try the remedies that leave a loud input least room, once the others have not sufficed."""
+    offered = Candidates(best.quantized, best.losses, best.goal.is_for_small_core).last_resort()
+    further = [x for x in offered if x.kind in best.goal.kinds and x not in best.remedies]
+    if not further:
+        return best
+    latest = attempt_with(Remedies([*best.remedies, *further]))
+    return latest if _is_better(latest, best, _GAIN_OF_A_LAST_RESORT) else best
+
+
+def _is_better(latest: Attempt, best: Attempt, least_gain: float = _LEAST_GAIN) -> bool:
+    # No gain elsewhere is worth a refusal of a model that had passed.
+    still_passes = latest.lowest >= min(best.lowest, latest.goal.tolerance or TOLERANCE)
+    # Other scales can widen the sums, which a small core would refuse.
+    still_fits = not latest.goal.is_for_small_core or latest.graph.sum_bits == NARROW_SUM_BITS
+    return _score(latest) >= _score(best) + least_gain and still_passes and still_fits
 
 
 def _score(attempt: Attempt) -> float:
@@ -213,10 +228,7 @@ def _choose(
     cost: Callable[[Iterable[Remedy]], float],
     is_wanted: Callable[[float, Sequence[Remedy]], bool],
 ) -> tuple[list[Remedy], float]:
-    misses_target = attempt.shortfall(attempt.overall) > 0
-    offered = Candidates(
-        attempt.quantized, attempt.losses, attempt.goal.is_for_small_core, misses_target
-    )
+    offered = Candidates(attempt.quantized, attempt.losses, attempt.goal.is_for_small_core)
     allowed = [each for each in offered if all(x.kind in kinds for x in each.remedies)]
     remedies, gain = cheapest(allowed, attempt.losses, cost, attempt.remedies, is_wanted)
     if remedies:  # Those alone are not worth a round.
