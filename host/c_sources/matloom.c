@@ -169,7 +169,7 @@ static double value_at(struct given values, size_t index) {
 /* Looks at values that have been written. A row of zeros is exact. */
 static int has_faint_row(struct matloom *core, const struct matloom_slot *slot, struct given values,
                          size_t count) {
-    for (size_t first = 0; first < count; first += slot->faint.row) {
+    for (size_t first = 0; first + slot->faint.row <= count; first += slot->faint.row) {
         struct extremes row = NO_CODES;
         int all_zero = 1;
         for (size_t index = first; index < first + slot->faint.row; index++) {

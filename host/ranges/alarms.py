@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import TypedDict
 
+from matloom.spec.model import walk
 from matloom.spec.model.graph import Graph, Node
 from matloom.spec.model.outputs import Output
 
-from .indicators import Indicators
+from .indicators import FLAT_SPAN, STRETCH, Indicators
 
 
 class Limits(TypedDict):
@@ -32,8 +33,17 @@ def faint_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:
     if sent.name not in indicators.inputs.specs or not shape:
         return Limits(row=1, peak=0, span=0)
     if indicators.reaches_a_norm(sent.name) and shape[-1] >= _FEWEST_IN_A_ROW:
-        return Limits(row=shape[-1], peak=0, span=_SPAN)
+        is_signal = shape[-1] > 2 * STRETCH and _is_framed(graph, sent)
+        row, span = (STRETCH, FLAT_SPAN) if is_signal else (shape[-1], _SPAN)
+        return Limits(row=row, peak=0, span=span)
     return _of_samples(sent, shape, indicators.inputs.specs[sent.name].batch_axis)
+
+
+def _is_framed(graph: Graph, sent: Node) -> bool:
+    """Tell an input over which windows slide before any layer reads it."""
+    layers = [node.name for node in graph.nodes if node.op in ("linear", "matmul")]
+    early = walk.downstream(graph.nodes, [sent.name]) - walk.downstream(graph.nodes, layers)
+    return any(node.op == "windows" and node.name in early for node in graph.nodes)
 
 
 def faint_output(output: Output, shape: Sequence[int]) -> Limits:

@@ -1,8 +1,8 @@
 """Guessing which samples of a call may have a wrong answer, from what the host sees anyway.
 
-An *error indicator* is a cheap hint of that. There are six: a clipped input, a faint input, a
-saturation in the core, a table's result that is suspect, a faint output, and a bundle that is
-marginal. Every target gives the same, so every target refuses alike.
+An *error indicator* is a cheap hint of that. There are six: a clipped input, an input that is faint
+in whole or in part, a saturation in the core, a table's result that is suspect, a faint output, and
+a bundle that is marginal. Every target gives the same, so every target refuses alike.
 """
 
 from collections.abc import Iterator, Mapping
@@ -34,6 +34,10 @@ _FAINT = 256
 #: The limit for each row of an input, if the host cannot follow it to a norm or a state that it
 #: reaches. The operators between may make it smaller still.
 _FAINT_ROW = 1024
+#: A model may cut a long row, such as a waveform, into frames. A *stretch* of this many values is
+#: flat if its codes span less than this. A room's noise spans about twice that in wav2vec2's codes,
+#: and digital silence leaves its logits 8 to 16 dB above their error.
+STRETCH, FLAT_SPAN = 256, 32
 #: The energy of a code's own rounding.
 _ROUNDING = 1 / 12
 
@@ -76,6 +80,7 @@ class Indicators:
         indicators = [
             *self._clipped_inputs(values, clipped, count),
             *self._faint_inputs(values, count),
+            *self._flat_stretches(values, count),
             *self._faint_before_norms(values, count),
             *self._suspect_tables(values, count),
             Indicator(
@@ -132,7 +137,6 @@ class Indicators:
                 )
 
     def _faint_inputs(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
-        in_front = {ref.name for ref in self._front.outputs}
         for name, node in self.inputs.nodes.items():
             if name not in values or not values[name].size:
                 continue
@@ -140,7 +144,7 @@ class Indicators:
             # Zeros are exact, and often padding.
             present = values[node.args["x"].name] != 0
             samples = self._by_sample(name, codes, count)
-            unseen = [x for x in self._magnifiers[name] if self._operand(x) not in in_front]
+            unseen = self._has_unseen_magnifier(name)
             is_faint = _varies_less(samples, _FAINT_ROW if unseen else _FAINT)
             is_faint = is_faint & self._by_sample(name, present, count).any(axis=1)
             if unseen and codes.ndim:
@@ -151,8 +155,21 @@ class Indicators:
             cause = f"{self._subject(node)} varies too little for the bundle's step of {step:.3g}."
             yield Indicator(cause, is_faint | self.inputs.faint(name, values, count))
 
-    def _operand(self, name: str) -> str:
-        return str(self._nodes[name].args["x"].name)
+    def _has_unseen_magnifier(self, sent: str) -> bool:
+        """Tell an input whose faint rows are magnified where the host cannot follow them."""
+        operands = {self._nodes[name].args["x"].name for name in self._magnifiers[sent]}
+        return not operands <= {ref.name for ref in self._front.outputs}
+
+    def _flat_stretches(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
+        for name, node in self.inputs.nodes.items():
+            if np.ndim(values.get(name, 0)) and self._has_unseen_magnifier(name):
+                rows = _has_flat_stretch(values[name])
+                rows &= values[node.args["x"].name].any(axis=-1)
+                yield Indicator(
+                    f"{self._subject(node)} has a stretch that hardly varies, such as digital "
+                    "silence, and the model magnifies its rounding.",
+                    self._with_a_row(name, rows, values[name].shape, count),
+                )
 
     def _faint_before_norms(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
         if not self._front.outputs or not self.inputs.nodes.keys() <= values.keys():
@@ -199,6 +216,14 @@ def _varies_less(rows: Codes, limit: float) -> Flags:
     """Tell the rows whose standard deviation is under a limit, and not only by chance."""
     spread = rows.var(axis=1, dtype=np.float32) + _ROUNDING
     return np.asarray(with_benefit(spread, np.asarray(rows.shape[1] - 1.0), 1, np.inf) < limit**2)
+
+
+def _has_flat_stretch(codes: Codes) -> Flags:
+    """Tell, for each row, whether any of its whole stretches is flat."""
+    whole = codes.shape[-1] // STRETCH
+    stretches = codes[..., : whole * STRETCH].reshape(*codes.shape[:-1], whole, STRETCH)
+    spans = np.ptp(stretches.astype(np.int32), axis=-1)
+    return np.asarray((spans < FLAT_SPAN).any(axis=-1))
 
 
 def _range_text(quantize: Node) -> str:

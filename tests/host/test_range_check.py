@@ -124,6 +124,19 @@ def test_a_few_faint_rows_among_many_are_named(shape):
     assert error.samples == sorted({row * shape[0] // 1000 for row in FAINT})
 
 
+def test_a_silent_stretch_of_a_loud_signal_is_refused_where_a_norm_magnifies_it():
+    frames = nn.Conv1d(1, 16, 64, 32, bias=False), Function(lambda x: x.mT)
+    model, x = nn.Sequential(*frames, nn.LayerNorm(16, eps=1e-12)), torch.randn(3, 1, 4000)
+    bundle = matloom.export_model(model, torch.randn(4, 1, 4000))
+    x[1, :, 1000:2000] /= 10_000
+    x[2, :, 1000:2000] /= 30
+    assert refusal(device("emu").load(bundle), x, match="digital silence").samples == [1]
+
+    image = build_standalone(bundle, "axi-16x16", {"input": (1, 1, 4000)})
+    [slot] = image.description["inputs"][0]["slots"]
+    assert slot["faint"] == {"row": 256, "peak": 0, "span": 32}
+
+
 def test_samples_are_counted_along_their_own_axis():
     layer = nn.TransformerEncoderLayer(16, 2, 32)
     net, x = loaded(layer, torch.randn(6, 8, 16)), torch.randn(6, 5, 16)
