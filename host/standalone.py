@@ -24,12 +24,13 @@ from matloom.support.errors import MatloomError
 
 from .c_sources import c_sources
 from .ranges import alarms
+from .ranges.signals import has_coarse_weights
 from .schedule import lay_out
 from .schedule.batches import OutOfMemory
 from .schedule.constants import aligned
 from .schedule.lower import Upload
 from .schedule.program import Download, Program, build
-from .schedule.segments import finished_on_host, split
+from .schedule.segments import Segment, finished_on_host, split
 
 Entry = dict[str, Any]
 
@@ -105,17 +106,14 @@ def build_standalone(
         shape = list(values[spec.name].shape)
         for slot, upload in zip(slots, uploads, strict=True):
             if "scales" in slot:
-                slot["faint"] = alarms.faint_input(graph, nodes[upload.buffer.name], shape)
+                sent = nodes[upload.buffer.name]
+                slot["faint"] = alarms.faint_input(graph, sent, shape)
+                slot["flat"] = alarms.flat_input(graph, sent, shape)
         described.append(
             {"name": spec.name, "shape": shape, "fixed": spec.name in fixed, "slots": slots}
         )
     refilled = {x.buffer.name for name in routes.keys() - fixed for x in routes[name]}
-    if any(count and name not in refilled for name, count in clipped.items()):
-        raise MatloomError(
-            "The image would hold a value that is past its range: a fixed input, or something "
-            "that the host computes from one or from a length. Export the model again, with such "
-            "inputs and such a length in the calibration."
-        )
+    _check_held(segment, values, {name for name, count in clipped.items() if count} - refilled)
     if len(memory) > core.memory_bytes:
         raise OutOfMemory(core, constants.size, len(memory) - constants.size)
     description = {
@@ -136,6 +134,22 @@ def build_standalone(
         ],
     }
     return Standalone(bytes(memory), description)
+
+
+def _check_held(segment: Segment, values: Arrays, clipped: set[str]) -> None:
+    """Refuse values that the image would hold for good, and that nothing checks when it runs."""
+    if clipped:
+        raise MatloomError(
+            "The image would hold a value that is past its range: a fixed input, or something "
+            "that the host computes from one or from a length. Export the model again, with such "
+            "inputs and such a length in the calibration."
+        )
+    # Weights of under one code are 0 and 1 in turn.
+    if any(has_coarse_weights(values[name], 2) for name in segment.sum_weights):
+        raise MatloomError(
+            "This input is so long that a mean over it would skip some of its steps. Choose a "
+            "shorter one, or use the Python driver, which measures such a call."
+        )
 
 
 def _example(graph: Graph, inputs: Mapping[str, Any], memory_bytes: int) -> Arrays:

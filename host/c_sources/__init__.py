@@ -57,8 +57,8 @@ def _model_header(model: Mapping[str, Any]) -> str:
         count, rank = math.prod(entry["shape"]), len(entry["shape"])
         return f"{count}u, {entry['address']:#x}u, {rank}u, {shape}, {strides}"
 
-    def faint(entry: Mapping[str, Any]) -> str:
-        limits = entry.get("faint", {"row": 1, "peak": 0, "span": 0})
+    def faint(entry: Mapping[str, Any], kind: str = "faint") -> str:
+        limits = entry.get(kind, {"row": 1, "peak": 0, "span": 0})
         return f"{{{limits['row']}u, {limits['peak']}, {limits['span']}}}"
 
     inputs, outputs, tables = [], [], []
@@ -69,7 +69,8 @@ def _model_header(model: Mapping[str, Any]) -> str:
         lines.append(f"#define MATLOOM_INPUT{index}_COUNT {count}u")
         slots = [
             f"{{{slot['address']:#x}u, {conversion(f'{name}_slot{n}', slot)}, "
-            f"{slot.get('table', 0):#x}u, {slot.get('rows', 0)}u, {faint(slot)}}}"
+            f"{slot.get('table', 0):#x}u, {slot.get('rows', 0)}u, "
+            f"{faint(slot)}, {faint(slot, 'flat')}}}"
             for n, slot in enumerate(entry["slots"])
         ]
         listed = array("struct matloom_slot", f"{name}_slots", slots)

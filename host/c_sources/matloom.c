@@ -167,16 +167,17 @@ static double value_at(struct given values, size_t index) {
 }
 
 /* Looks at values that have been written. A row of zeros is exact. */
-static int has_faint_row(struct matloom *core, const struct matloom_slot *slot, struct given values,
-                         size_t count) {
-    for (size_t first = 0; first + slot->faint.row <= count; first += slot->faint.row) {
+static int has_faint_row(struct matloom *core, const struct matloom_slot *slot,
+                         const struct matloom_faint *limits, struct given values, size_t count) {
+    if (!limits->peak && !limits->span) return 0;
+    for (size_t first = 0; first + limits->row <= count; first += limits->row) {
         struct extremes row = NO_CODES;
         int all_zero = 1;
-        for (size_t index = first; index < first + slot->faint.row; index++) {
+        for (size_t index = first; index < first + limits->row; index++) {
             widen(&row, AT(int16_t, slot->address)[index]);
             all_zero &= value_at(values, index) == 0;
         }
-        if (!all_zero && is_faint(row, &slot->faint)) return 1;
+        if (!all_zero && is_faint(row, limits)) return 1;
     }
     return 0;
 }
@@ -196,7 +197,9 @@ static enum matloom_result fill(struct matloom *core, uint32_t which, struct giv
             if (result != MATLOOM_OK) return result;
         }
         const struct matloom_slot *written = &input->slots[slot];
-        if (!values.ids && written->conversion.count && has_faint_row(core, written, values, count))
+        if (values.ids || !written->conversion.count) continue;
+        if (has_faint_row(core, written, &written->faint, values, count) ||
+            has_faint_row(core, written, &written->flat, values, count))
             flags |= MATLOOM_FAINT_INPUT;
     }
     if (core->clipped != clipped) flags |= MATLOOM_CLIPPED_INPUT;

@@ -40,7 +40,8 @@ enum matloom_range_flag {
 /* Flags are kept for each of this many inputs. Any further ones share the last entry. */
 #define MATLOOM_FLAGGED_INPUTS 16
 
-/* Each `row` consecutive codes are faint, unless they reach both this `peak` and this `span`. */
+/* Each `row` consecutive codes are faint, unless they reach both this `peak` and this `span`.
+ * Codes that are left after the last whole row are not judged. */
 struct matloom_faint {
     uint32_t row;
     int32_t peak, span;
@@ -58,7 +59,8 @@ struct matloom_slot {
     uint32_t address;
     struct matloom_conversion conversion;
     uint32_t table, rows;
-    struct matloom_faint faint;
+    /* The limits of a sample or a row, and those of a short stretch of a signal. */
+    struct matloom_faint faint, flat;
 };
 
 struct matloom_input {

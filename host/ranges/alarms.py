@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import TypedDict
 
-from matloom.spec.model import walk
 from matloom.spec.model.graph import Graph, Node
 from matloom.spec.model.outputs import Output
 
-from .indicators import FLAT_SPAN, STRETCH, Indicators
+from . import signals
+from .indicators import Indicators
 
 
 class Limits(TypedDict):
@@ -26,6 +26,8 @@ _FEWEST_VALUES, _FEWEST_IN_A_ROW = 4, 8
 _PEAK = 16
 #: A row that a norm magnifies is faint if its codes span less than this.
 _SPAN = 256
+#: A stretch is flat if it spans less than this. A quiet room's noise must not fail a run.
+_FLAT_SPAN = signals.FLAT_SPAN // 2
 
 
 def faint_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:
@@ -33,17 +35,21 @@ def faint_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:
     if sent.name not in indicators.inputs.specs or not shape:
         return Limits(row=1, peak=0, span=0)
     if indicators.reaches_a_norm(sent.name) and shape[-1] >= _FEWEST_IN_A_ROW:
-        is_signal = shape[-1] > 2 * STRETCH and _is_framed(graph, sent)
-        row, span = (STRETCH, FLAT_SPAN) if is_signal else (shape[-1], _SPAN)
-        return Limits(row=row, peak=0, span=span)
+        return Limits(row=shape[-1], peak=0, span=_SPAN)
     return _of_samples(sent, shape, indicators.inputs.specs[sent.name].batch_axis)
 
 
-def _is_framed(graph: Graph, sent: Node) -> bool:
-    """Tell an input over which windows slide before any layer reads it."""
-    layers = [node.name for node in graph.nodes if node.op in ("linear", "matmul")]
-    early = walk.downstream(graph.nodes, [sent.name]) - walk.downstream(graph.nodes, layers)
-    return any(node.op == "windows" and node.name in early for node in graph.nodes)
+def flat_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:
+    """Return the limits of each stretch of a signal. For any other input they allow anything."""
+    indicators = Indicators(graph)
+    is_long = sent.name in indicators.inputs.specs and shape and shape[-1] >= 2 * signals.STRETCH
+    if (
+        is_long
+        and signals.is_framed(graph, sent.name)
+        and indicators.magnifies_stretches(sent.name)
+    ):
+        return Limits(row=signals.STRETCH, peak=0, span=_FLAT_SPAN)
+    return Limits(row=1, peak=0, span=0)
 
 
 def faint_output(output: Output, shape: Sequence[int]) -> Limits:

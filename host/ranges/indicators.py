@@ -1,8 +1,9 @@
 """Guessing which samples of a call may have a wrong answer, from what the host sees anyway.
 
-An *error indicator* is a cheap hint of that. There are six: a clipped input, an input that is faint
-in whole or in part, a saturation in the core, a table's result that is suspect, a faint output, and
-a bundle that is marginal. Every target gives the same, so every target refuses alike.
+An *error indicator* is a cheap hint of that. There are seven: a clipped input, an input that is
+faint in whole or in part, a mean's coarse weights, a saturation in the core, a table's result that
+is suspect, a faint output, and a bundle that is marginal. Every target gives the same, so every
+target refuses alike.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,7 +24,7 @@ from matloom.spec.model.outputs import outputs_of
 from matloom.spec.model.shapes import infer
 from matloom.spec.model.sizes import Shape
 
-from . import norms
+from . import norms, signals
 
 Flags = NDArray[np.bool_]
 
@@ -34,10 +35,8 @@ _FAINT = 256
 #: The limit for each row of an input, if the host cannot follow it to a norm or a state that it
 #: reaches. The operators between may make it smaller still.
 _FAINT_ROW = 1024
-#: A model may cut a long row, such as a waveform, into frames. A *stretch* of this many values is
-#: flat if its codes span less than this. A room's noise spans about twice that in wav2vec2's codes,
-#: and digital silence leaves its logits 8 to 16 dB above their error.
-STRETCH, FLAT_SPAN = 256, 32
+#: Weights of a mean that are this many codes or more are within 1/16 of the right one.
+_EVEN_WEIGHTS = 8
 #: The energy of a code's own rounding.
 _ROUNDING = 1 / 12
 
@@ -82,6 +81,7 @@ class Indicators:
             *self._faint_inputs(values, count),
             *self._flat_stretches(values, count),
             *self._faint_before_norms(values, count),
+            *self._coarse_weights(values),
             *self._suspect_tables(values, count),
             Indicator(
                 "Results inside the model were past their calibrated range, and were clipped.",
@@ -98,6 +98,17 @@ class Indicators:
     def reaches_a_norm(self, sent: str) -> bool:
         """Tell whether a faint row of what a `quantize` node sends is still faint at a norm."""
         return any(self._nodes[name].op == "normalize" for name in self._magnifiers[sent])
+
+    def magnifies_stretches(self, sent: str) -> bool:
+        """Tell whether a norm of single frames may magnify a flat stretch of what a node sends."""
+        return self._has_unseen_magnifier(sent) and self._has_norm_of_frames
+
+    @cached_property
+    def _has_norm_of_frames(self) -> bool:
+        """A norm over time, whose length is free, magnifies no part more than another."""
+        every_norm = (node for node in self._graph.nodes if node.op == "normalize")
+        shapes = (self._shapes.get(node.name) for node in every_norm)
+        return any(not shape or isinstance(shape[-1], int) for shape in shapes)
 
     def _by_sample(self, name: str, x: NDArray[Any], count: int) -> NDArray[Any]:
         """Return an array like a node's value as a row for each sample, or else as a single row."""
@@ -162,8 +173,8 @@ class Indicators:
 
     def _flat_stretches(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
         for name, node in self.inputs.nodes.items():
-            if np.ndim(values.get(name, 0)) and self._has_unseen_magnifier(name):
-                rows = _has_flat_stretch(values[name])
+            if np.ndim(values.get(name, 0)) and self.magnifies_stretches(name):
+                rows = signals.has_flat_stretch(values[name])
                 rows &= values[node.args["x"].name].any(axis=-1)
                 yield Indicator(
                     f"{self._subject(node)} has a stretch that hardly varies, such as digital "
@@ -182,6 +193,14 @@ class Indicators:
                 "A row that the model normalizes varies too little for the bundle's step.",
                 self._with_a_row(ref.name, rows, x.shape, count),
             )
+
+    def _coarse_weights(self, values: Mapping[str, Any]) -> Iterator[Indicator]:
+        for node in self._sent:
+            if node.args.get("diffuse") and node.name in values:
+                yield Indicator(
+                    "The input is so long that the weights of a mean over it round unevenly.",
+                    np.asarray(signals.has_coarse_weights(values[node.name], _EVEN_WEIGHTS)),
+                )
 
     def _suspect_tables(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
         for name, curve in self._graph.curves.items():
@@ -216,14 +235,6 @@ def _varies_less(rows: Codes, limit: float) -> Flags:
     """Tell the rows whose standard deviation is under a limit, and not only by chance."""
     spread = rows.var(axis=1, dtype=np.float32) + _ROUNDING
     return np.asarray(with_benefit(spread, np.asarray(rows.shape[1] - 1.0), 1, np.inf) < limit**2)
-
-
-def _has_flat_stretch(codes: Codes) -> Flags:
-    """Tell, for each row, whether any of its whole stretches is flat."""
-    whole = codes.shape[-1] // STRETCH
-    stretches = codes[..., : whole * STRETCH].reshape(*codes.shape[:-1], whole, STRETCH)
-    spans = np.ptp(stretches.astype(np.int32), axis=-1)
-    return np.asarray((spans < FLAT_SPAN).any(axis=-1))
 
 
 def _range_text(quantize: Node) -> str:

@@ -102,8 +102,7 @@ class _Lowering:
         needed = alive([_as_computed(node, constants) for node in segment.core], segment.downloads)
         #: The values that would be causal as a softmax's mask.
         self.causal_masks = set(segment.causal_masks(values))
-        #: The weights of sums, which the host rounds so that each row keeps its total.
-        self.sum_weights = {node.name for node in segment.host if node.args.get("diffuse")}
+        self.sum_weights = segment.sum_weights
         #: By a buffer and the length of its rows: the buffer that holds its transpose.
         self.transposes: dict[tuple[Buffer, int], Buffer] = {}
         self.constant_codes: dict[Buffer, NDArray[Any]] = {}

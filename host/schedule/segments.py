@@ -24,6 +24,8 @@ class Segment(NamedTuple):
     downloads: list[str]
     #: The values that `core` takes from the host.
     needs: list[str]
+    #: Those of them that are the weights of a sum, which are rounded to keep each row's total.
+    sum_weights: Sequence[str] = ()
     #: Those of them that are a softmax's mask. A program skips the keys that a causal one hides.
     masks: Sequence[str] = ()
     #: Masks whose first so many keys are known to be open. A program gets only the rest of each.
@@ -105,7 +107,8 @@ def split(graph: Graph, on_host: Sequence[Node] = ()) -> list[Segment]:
     for name in (name for name, curve in graph.curves.items() if curve.suspect is not None):
         if name in on_core and name not in segments[place[name]].downloads:
             segments[place[name]].downloads.append(name)
-    return segments
+    diffused = {node.name for node in graph.nodes if node.args.get("diffuse")}
+    return [each._replace(sum_weights=sorted(diffused & set(each.needs))) for each in segments]
 
 
 def segments_on(graph: Graph, arch: Arch) -> list[Segment]:

@@ -95,18 +95,27 @@ def test_the_manifest_has_each_channels_scale_and_offset():
     np.testing.assert_array_equal(read_output(emulator.memory, output), wanted)
 
 
-def test_the_c_driver_says_why_a_run_is_out_of_range(tmp_path):
-    torch.manual_seed(0)
-    model = Function(lambda x: (x.sum(1, keepdim=True) * x, torch.log(x + 1e-6)))
-    x = torch.rand(2, 16) * 0.9 + 0.1
-    bundle = matloom.export_model(model, torch.rand(64, 16) * 0.9 + 0.1)
-    image = build_standalone(bundle, ARCH, {"inputs_0": (2, 16)})
+def check_range_flags(tmp_path, bundle, runs):
+    """Each run is an input, and the flags that the C driver should then have."""
+    [spec] = bundle.graph.inputs
+    image = build_standalone(bundle, ARCH, {spec.name: runs[0][0].shape})
     write_sources(image, tmp_path)
     (tmp_path / "memory0.bin").write_bytes(image.memory)
     (tmp_path / "soc.h").write_text(THROUGH_THE_SOC)
     sources = ["-include", "soc.h", "matloom.c", HERE / "c_range_main.c", axi_soc.library()]
     subprocess.run([*STRICT, *sources, "-lm", "-o", "main"], cwd=tmp_path, check=True)
 
+    given = b"".join(inputs.numpy().tobytes() for inputs, _ in runs)
+    done = subprocess.run(["./main"], cwd=tmp_path, input=given, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert list(map(int, done.stdout.split())) == [flags for _, flags in runs]
+
+
+def test_the_c_driver_says_why_a_run_is_out_of_range(tmp_path):
+    torch.manual_seed(0)
+    model = Function(lambda x: (x.sum(1, keepdim=True) * x, torch.log(x + 1e-6)))
+    x = torch.rand(2, 16) * 0.9 + 0.1
+    bundle = matloom.export_model(model, torch.rand(64, 16) * 0.9 + 0.1)
     first = torch.tensor([[1.0], [0.0]]).bool()
     clipped, faint_input, saturated, steep, faint_output = 1, 2, 4, 8, 16
     runs = [
@@ -117,10 +126,21 @@ def test_the_c_driver_says_why_a_run_is_out_of_range(tmp_path):
         (torch.where(first, x / 10_000, x), faint_input | steep | faint_output),
         (x, 0),
     ]
-    given = b"".join(inputs.numpy().tobytes() for inputs, _ in runs)
-    done = subprocess.run(["./main"], cwd=tmp_path, input=given, capture_output=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert list(map(int, done.stdout.split())) == [flags for _, flags in runs]
+    check_range_flags(tmp_path, bundle, runs)
+
+
+def test_the_c_driver_flags_a_silent_stretch_only_where_a_norm_magnifies_it(tmp_path):
+    torch.manual_seed(0)
+    frames, x = torch.nn.Conv1d(1, 4, 16, 16, bias=False), torch.randn(1, 1, 400)
+    of_frames = torch.nn.Sequential(frames, Function(lambda x: x.mT), torch.nn.LayerNorm(4))
+    paused = torch.cat([x[..., :100], x[..., 100:] / 10_000], -1)
+    bundle, faint_input = matloom.export_model(of_frames, torch.randn(8, 1, 400)), 2
+    check_range_flags(tmp_path, bundle, [(x, 0), (paused, faint_input), (x / 200, faint_input)])
+
+    over_time = torch.nn.Sequential(frames, torch.nn.InstanceNorm1d(4))
+    bundle = matloom.export_model(over_time, torch.randn(8, 1, 400))
+    [described] = build_standalone(bundle, ARCH, {"input": x.shape}).description["inputs"]
+    assert [slot["flat"]["span"] for slot in described["slots"]] == [0]
 
 
 IN_DOUBLES = """
