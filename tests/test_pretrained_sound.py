@@ -169,6 +169,4 @@ def test_wav2vec2_writes_the_words_of_pytorch_at_any_length():
     found, wanted = leaves([torch.cat(side) for side in zip(*logits, strict=True)])
     ratio, worst = about_the_mean(found, wanted), signals.worst_channel(found, wanted)
     print(f"{same} of {total} words; {ratio:.1f} dB, and {worst:.1f} in the worst channel")
-    assert ratio >= 30
-    if same < 0.95 * total:
-        pytest.xfail("The rounding of its first convolutions tips letters that are nearly tied.")
+    assert ratio >= 30 and same >= 0.95 * total

@@ -29,6 +29,8 @@ PACKED_SEQUENCES = (
 )
 
 _LABELS = ("label", "target", "start_positions", "end_positions")
+#: NumPy types of the `ml_dtypes` package, as ONNX files bring them. PyTorch cannot take those.
+_NARROW_FLOATS = ("bfloat16", "float8_", "float6_", "float4_")
 
 
 @dataclass
@@ -242,6 +244,8 @@ def _split(arguments: dict[str, Any], parameters: tuple[str, ...]) -> tuple[Batc
     tensors, fixed = {}, {}
     for name, value in flatten({name: arguments[name] for name in in_order}).items():
         value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.ndarray) and value.dtype.name.startswith(_NARROW_FLOATS):
+            value = value.astype(np.float32)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
         if isinstance(value, torch.Tensor) and not value.is_complex():

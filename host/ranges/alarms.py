@@ -27,7 +27,7 @@ _PEAK = 16
 #: A row that a norm magnifies is faint if its codes span less than this.
 _SPAN = 256
 #: A stretch is flat if it spans less than this. A quiet room's noise must not fail a run.
-_FLAT_SPAN = signals.FLAT_SPAN // 2
+_FLAT_SPAN = 16
 
 
 def faint_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:

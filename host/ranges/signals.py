@@ -12,9 +12,9 @@ from matloom.spec.model import walk
 from matloom.spec.model.fixed import Codes
 from matloom.spec.model.graph import Graph
 
-#: A *stretch* of this many values is flat if its codes span less than this. Digital silence leaves
-#: wav2vec2's logits 8 to 16 dB above their error, and a room's noise of some 60 codes leaves 35.
-STRETCH, FLAT_SPAN = 128, 32
+#: A *stretch* of this many values is flat if its codes span less than this. wav2vec2's logits can
+#: be 8 dB above their error with digital silence, and 18 dB with noise that spans some 55 codes.
+STRETCH, FLAT_SPAN = 128, 128
 #: Stretches start this many values apart.
 _HOP = 32
 

@@ -129,7 +129,7 @@ def test_a_silent_stretch_of_a_loud_signal_is_refused_where_a_norm_magnifies_it(
     model, x = nn.Sequential(*frames, nn.LayerNorm(16, eps=1e-12)), torch.randn(4, 1, 4000)
     bundle = matloom.export_model(model, torch.randn(4, 1, 4000))
     x[1, :, 1030:1200] /= 10_000
-    x[2, :, 1000:2000] /= 30
+    x[2, :, 1000:2000] /= 100
     x[3, :, 3845:] /= 10_000
     assert refusal(device("emu").load(bundle), x, match="digital silence").samples == [1, 3]
 

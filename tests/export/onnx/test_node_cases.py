@@ -106,3 +106,11 @@ def test_each_bundle_is_right_or_refused(cases, tmp_path):
 
     counts = outcomes(cases, tmp_path / "m.onnx", is_right)
     assert counts["right"] > 500
+
+
+def test_a_calibration_in_8_bit_floats_gives_the_bundle_of_its_values():
+    float8 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E5M2)
+    model, x = torch.nn.ReLU(), np.linspace(-4, 4, 64).reshape(16, 4).astype(float8)
+    with matloom.connect("emu") as device:
+        found = device.load(matloom.export_model(model, x))(x.astype(np.float32))
+    np.testing.assert_allclose(found, x.astype(np.float32).clip(0), atol=1e-3)
