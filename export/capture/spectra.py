@@ -76,8 +76,7 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
     return sum(others, first).flatten(-2)
 
 
-_REASON = "it fixes the length of the signal"
 SHORT_TIME_TRANSFORMS = (
-    TorchPatch(torch._VF, "stft", stft, ("2.13",), _REASON),
-    TorchPatch(torch, "istft", _istft, ("2.13",), _REASON),
+    TorchPatch(torch._VF, "stft", stft, ("2.13",), "it makes the core copy the spectra"),
+    TorchPatch(torch, "istft", _istft, ("2.13",), "it fixes the length of the signal"),
 )

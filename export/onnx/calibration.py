@@ -13,7 +13,7 @@ from matloom.support.errors import MatloomError
 from ..capture.batches import MAX_BATCHES, Batch, read_calibration
 from ..capture.foreign import Foreign
 from ..checks.probes import CLOSE, float_agreement
-from .element_types import torch_type
+from .element_types import TYPES
 from .interface import OnnxInput, OnnxInterface
 from .values import Bounded
 
@@ -78,7 +78,8 @@ def as_steps(batches: list[Batch], size: int) -> list[Batch]:
 
 
 def _typed(declared: OnnxInput, x: torch.Tensor) -> torch.Tensor:
-    typed = x.to(torch_type(declared.element_type))
+    # A type that is not supported is refused later, with all else that has no translation.
+    typed = x.to(TYPES.get(declared.element_type, x.dtype))
     if not typed.is_floating_point() and not torch.equal(typed.double(), x.double()):
         raise MatloomError(
             f"The ONNX model takes {declared.argument} as {typed.dtype}, which cannot hold the "
