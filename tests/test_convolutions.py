@@ -112,6 +112,12 @@ def test_a_small_core_adds_a_signal_of_any_length_to_its_convolution():
         assert_exact(bundle, torch.randn(2, 4, length), "verilator", PRESETS["icebreaker"])
 
 
+def test_a_small_core_takes_a_depthwise_layer_of_one_term():
+    x = torch.randn(8, 4, 20, generator=torch.Generator().manual_seed(0))
+    bundle = matloom.export_model(nn.Conv1d(4, 4, 1, groups=4), x, sum_bits=32)
+    assert_exact(bundle, x, "emu", PRESETS["icebreaker"])
+
+
 def lenet(last):
     features = [nn.Conv2d(1, 4, 5), nn.ReLU(), nn.MaxPool2d(2)]
     features += [nn.Conv2d(4, 8, 5), nn.MaxPool2d(2), nn.ReLU()]

@@ -207,14 +207,18 @@ def test_texts_give_the_text_of_transformers(cli, kind, tmp_path):
     Path(path := tmp_path / "texts.txt").write_text("\n".join(texts))
     export(folder, path, "--wide-weights")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    answers = (
-        model.generate(tokenizer(text, return_tensors="pt").input_ids, max_new_tokens=5)[0]
-        for text in texts
-    )
-    wanted = [tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
     found = cli("generate", folder / "model.loom", "--prompts", path, "--tokens", 5, "--json")
-    assert found.json["texts"] == wanted
-    assert any(wanted)
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    ties = 0
+    for text, ours in zip(texts, found.json["texts"], strict=True):
+        answer = model.generate(tokenizer(text, return_tensors="pt").input_ids, **options)
+        best, second = torch.cat(answer.logits).topk(2).values.T
+        # The logits' rounding is about 0.001, so it may swap two that are closer than this.
+        is_tied = bool((best - second).min() < 0.003)
+        assert is_tied or ours == tokenizer.decode(answer.sequences[0], skip_special_tokens=True)
+        ties += is_tied
+    assert ties <= 1
+    assert any(found.json["texts"])
     # Sources of several lengths share each pass here, and so do their beams.
     answers = (
         model.generate(

@@ -67,7 +67,8 @@ def widened_bits(layer: Value, bits: int, sum_bits: int) -> int:
 
     It has few weights, and too few terms for their errors to cancel. Two such layers gain 3 dB.
     """
-    if not _is_depthwise(layer):
+    # Narrow sums would hold a single term, but they mean a core that has only 8-bit weights.
+    if not _is_depthwise(layer) or sum_bits == NARROW_SUM_BITS:
         return bits
     largest_sum = layer["weight"].shape[1] * fixed.CODE_MIN**2
     return 16 if largest_sum < 1 << (sum_bits - 1) else bits
