@@ -66,7 +66,8 @@ def _lanes(machine: Machine) -> list[Ram]:
         statistics = 2 * _power_of_two(spec.block_rows)
         found += [Ram(_STATISTIC_BITS, statistics), Ram(fixed.TOTAL_BITS, statistics)]
     if spec.totals_ahead > 1:  # The queue's own register holds one of them.
-        found.append(Ram(fixed.TOTAL_BITS, spec.totals_ahead - 1))
+        with_epsilon = fixed.TOTAL_BITS + 1
+        found.append(Ram(with_epsilon, spec.totals_ahead - 1))
     return found
 
 
