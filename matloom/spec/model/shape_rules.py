@@ -97,7 +97,8 @@ def linear(x: Operand, weight: Any, groups: int = 1, **parameters: Any) -> Shape
     outputs, terms = len(weight), weight.shape[1] * groups
     if outputs % groups:
         raise Misfit(f"{outputs} outputs are shared among {groups} groups")
-    _with_channels((outputs,), parameters)
+    if _with_channels((outputs,), parameters)[-1] != outputs:
+        raise Misfit("a weight of one row has parameters for several")
     if isinstance(width := x.shape[-1], int) and width != terms:
         raise Misfit(f"a weight of {terms} columns meets {width} values")
     return _with_channels((*x.shape[:-1], outputs), parameters)
