@@ -137,6 +137,8 @@ def _session(path: Path) -> OnnxModel:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    # On x86 with no VNNI its fastest 8-bit products overflow, which left a convolution 16 dB.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)[0]
