@@ -104,6 +104,7 @@ def test_a_window_of_a_long_recording_may_fill_the_decoder(whisper, monkeypatch)
     reader = prompts.PromptReader(bundle)
     [short], [long] = (reader.read(folder / name, None) for name in ("sounds/0.wav", "long.wav"))
     assert (short.most, long.most) == (8, 40 - len(reader.start) + 1)
+    assert (short.seconds, long.seconds) == (0.9, 2.6)
 
 
 @pytest.mark.slow
@@ -148,12 +149,9 @@ def test_the_next_window_starts_where_the_last_whole_segment_ended(tokens, times
     assert ([each[:2] for each in found], frames) == (times, settled)
 
 
-@pytest.mark.parametrize(
-    ("stop", "said"),
-    [("b c", [" a "]), (" c", [" a b"]), ("d e", [" a b", " c "]), ("b x", [" a b", " c d", " e"])],
-)
-def test_a_stop_string_is_found_across_segments_and_windows(stop, said):
-    windows = iter([[27, 1, 2, 37, 37, 3, 4, 47], [27, 5, 37]])
+def transcribed(windows, frames, seconds=None, **options):
+    """Return the pieces and the segments, if a model answers each window with these tokens."""
+    windows = iter(windows)
     engine = SimpleNamespace(
         add=lambda request: SimpleNamespace(
             tokens=[*next(windows), END], stop_reason=None, error=None, request=request, prompt=[]
@@ -161,13 +159,32 @@ def test_a_stop_string_is_found_across_segments_and_windows(stop, said):
     )
     letters = SimpleNamespace(text=lambda ids: "".join(" " + "_abcde"[token] for token in ids))
     reader = SimpleNamespace(speech=SPEECH, tokenizer=letters)
-    recording = SimpleNamespace(source={"features": np.zeros((1, 1, 150))})
-    transcript = Transcript(engine, TextRequest([], 9), recording, reader, Options(stop=stop))
+    recording = prompts.Prompt([], {"features": np.zeros((1, 1, frames))}, 9, True, seconds=seconds)
+    transcript = Transcript(engine, TextRequest([], 9), recording, reader, Options(**options))
     pieces = []
     while transcript.stop_reason is None:
         transcript.text.stop_reason = "end"
         pieces += transcript.new_pieces()
-    assert pieces == [segment.text for segment in transcript.segments] == said
+    return pieces, transcript.segments
+
+
+def test_a_segment_with_no_closing_timestamp_ends_with_the_sound():
+    assert transcribed([[27, 1, 2]], frames=100, seconds=0.25)[1] == [Cue(0, 0.25, " a b")]
+
+
+def test_no_window_starts_in_the_padding_after_the_sound():
+    windows = [[27, 1, 42, 42], [27, 5, 37]]
+    assert transcribed(windows, frames=100, seconds=0.25)[0] == [" a"]
+    assert transcribed(windows, frames=100, seconds=0.5)[0] == [" a", " e"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "said"),
+    [("b c", [" a "]), (" c", [" a b"]), ("d e", [" a b", " c "]), ("b x", [" a b", " c d", " e"])],
+)
+def test_a_stop_string_is_found_across_segments_and_windows(stop, said):
+    pieces, segments = transcribed([[27, 1, 2, 37, 37, 3, 4, 47], [27, 5, 37]], 150, stop=stop)
+    assert pieces == [segment.text for segment in segments] == said
 
 
 def test_a_call_chooses_the_tokens_that_the_decoder_starts_with():

@@ -24,3 +24,5 @@ class Dataset:
     names: Sequence[str] | None = None
     #: The names of a table's columns, if each has its own.
     columns: tuple[str, ...] = ()
+    #: How long each sample of sound lasts. Its features may be padded to a whole window.
+    seconds: Sequence[float] = ()

@@ -60,18 +60,19 @@ def _features(
     """Each window goes to the extractor alone, since padding to a neighbour would change it."""
     rate = extractor.sampling_rate
     window = _window(extractor, max(map(len, recordings)))
-    samples, owners, places = [], [], []
+    samples, owners, places, seconds = [], [], [], []
     for name, recording in zip(names, recordings, strict=True):
         start = 0
         for part in [recording] if whole else _windows(recording, window, rate):
             uncut = _UNCUT if window and len(part) > window else {}
             samples.append(_extract(extractor, part, name, **uncut))
             owners.append(name)
+            seconds.append(len(part) / rate)
             places.append(f"{name} at {start / rate:.1f} s" if len(part) < len(recording) else name)
             start += len(part)
     alike = groupby(samples, key=lambda sample: [array.shape for array in sample.values()])
     parts = [_joined(list(run)) for _, run in alike]
-    return Dataset("sound", parts, places.__getitem__, owners)
+    return Dataset("sound", parts, places.__getitem__, owners, seconds=seconds)
 
 
 def _joined(samples: list[dict[str, Array]]) -> dict[str, Array]:

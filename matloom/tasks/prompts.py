@@ -52,6 +52,8 @@ class Prompt(NamedTuple):
     name: str | None = None
     #: Whether its text goes on from that of the prompt before, as a recording's next window does.
     continues: bool = False
+    #: How long its sound lasts, if that is known.
+    seconds: float | None = None
 
 
 def count_answers(prompts: Sequence[Prompt]) -> int:
@@ -205,6 +207,8 @@ class PromptReader:
             positional, named = as_arguments(data, names, names[:1])
             given = named or dict(zip(names, positional, strict=False))
             prompts += self._for_encoder(given, self.tokenizer is not None, most)
+        for sample, seconds in enumerate(dataset.seconds):
+            prompts[sample] = prompts[sample]._replace(seconds=seconds)
         if dataset.names is None:
             return prompts
         owners = dataset.names

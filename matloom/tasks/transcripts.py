@@ -1,5 +1,6 @@
 """A recording as segments with times. Each window starts where the last segment ended."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,10 @@ class Transcript:
         #: The segments' tokens with their timestamps, which start again in each window.
         self.ids: list[int] = []
         self._engine, self._recording = engine, prompt.source
+        #: The frames that hold sound. A short recording's others are padding.
+        self._frames = frames_of(prompt.source)
+        if prompt.seconds is not None:
+            self._frames = min(self._frames, math.ceil(prompt.seconds * FRAMES_A_SECOND))
         self._speech, self._tokenizer = reader.speech, reader.tokenizer
         self._stops = StopStrings(options.stop_strings)
         #: The segments that a stop string may yet cut, and as much of their text as is safe.
@@ -48,7 +53,7 @@ class Transcript:
         if text.stop_reason is None or text.error:
             return
         self.tokens += len(text.tokens)
-        frames = min(frames_of(self._recording) - self._start, speech.window_frames)
+        frames = min(self._frames - self._start, speech.window_frames)
         tokens = text.tokens[:-1] if text.stop_reason == ENDED else text.tokens
         found, settled = speech.segments(tokens, frames)
         self._has_lost_words |= text.stop_reason == LENGTH and settled == frames
@@ -60,7 +65,7 @@ class Transcript:
                 break
 
         self._start += settled
-        if self._stops.is_found or self._start >= frames_of(self._recording):
+        if self._stops.is_found or self._start >= self._frames:
             if not self._stops.is_found:
                 yield from self._release(self._stops.before("", is_last=True))
             self.stop_reason = LENGTH if self._has_lost_words else ENDED
