@@ -28,7 +28,7 @@ from .ranges.signals import has_coarse_weights
 from .schedule import lay_out
 from .schedule.batches import OutOfMemory
 from .schedule.constants import aligned
-from .schedule.lower import Upload
+from .schedule.listing import Upload
 from .schedule.program import Download, Program, build
 from .schedule.segments import Segment, finished_on_host, split
 

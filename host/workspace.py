@@ -189,7 +189,6 @@ class Workspace:
         for initial, group in groupby(self._states, lambda state: state.args["initial"]):
             members = list(group)
             start, codes = self._addresses[members[0].name], state_bytes(members) // 2
-            # Long rows are stored twice as fast as short ones, so only the last is short.
             rows, rest = divmod(codes, _FILL_ROW)
             for shape in filter(math.prod, [(rows, _FILL_ROW), (1, rest)]):
                 name = f"@from {start}"

@@ -4,7 +4,8 @@
 
     segments       cuts the graph where the host must act
     constants      lays out the weights
-    lower          turns each node into an `operation` on matrices, whose `views` cost nothing
+    lower          turns each node into an `operation` on matrices, whose `views` cost nothing.
+                   It adds them to a `listing`, with the help of `moves` and `products`.
     placement      decides where each buffer lives, the `residual` stream first. For that it has
                    `stages` group the operations, `draft` and `reuse` find each stage's tiles, and
                    `tiling` size its blocks by their `effort`.

@@ -20,7 +20,8 @@ from .dependences import dependences
 from .emit import Step, emit
 from .forwarding import forward
 from .head_start import with_head_starts
-from .lower import States, Upload, lower
+from .listing import States, Upload
+from .lower import lower
 from .opening import join_first_load
 from .operation import Operation
 from .order import interleave
