@@ -24,7 +24,7 @@ from matloom.support.errors import MatloomError
 
 from .c_sources import c_sources
 from .ranges import alarms
-from .ranges.signals import has_coarse_weights
+from .ranges.signals import has_uneven_weights
 from .schedule import lay_out
 from .schedule.batches import OutOfMemory
 from .schedule.constants import aligned
@@ -108,7 +108,8 @@ def build_standalone(
             if "scales" in slot:
                 sent = nodes[upload.buffer.name]
                 slot["faint"] = alarms.faint_input(graph, sent, shape)
-                slot["flat"] = alarms.flat_input(graph, sent, shape)
+                if flat := alarms.flat_input(graph, sent, values):
+                    slot["flat"] = flat
         described.append(
             {"name": spec.name, "shape": shape, "fixed": spec.name in fixed, "slots": slots}
         )
@@ -144,11 +145,10 @@ def _check_held(segment: Segment, values: Arrays, clipped: set[str]) -> None:
             "that the host computes from one or from a length. Export the model again, with such "
             "inputs and such a length in the calibration."
         )
-    # Weights of under one code are 0 and 1 in turn.
-    if any(has_coarse_weights(values[name], 2) for name in segment.sum_weights):
+    if any(has_uneven_weights(values[name]) for name in segment.sum_weights):
         raise MatloomError(
-            "This input is so long that a mean over it would skip some of its steps. Choose a "
-            "shorter one, or use the Python driver, which measures such a call."
+            "This input is so long that the weights of a mean over it would round unevenly. Choose "
+            "a shorter one, or use the Python driver, which measures such a call."
         )
 
 

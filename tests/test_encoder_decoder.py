@@ -214,9 +214,11 @@ def test_texts_give_the_text_of_transformers(cli, kind, tmp_path):
         answer = model.generate(tokenizer(text, return_tensors="pt").input_ids, **options)
         best, second = torch.cat(answer.logits).topk(2).values.T
         # The logits' rounding is about 0.001, so it may swap two that are closer than this.
-        is_tied = bool((best - second).min() < 0.003)
-        assert is_tied or ours == tokenizer.decode(answer.sequences[0], skip_special_tokens=True)
-        ties += is_tied
+        tied = (best - second < 0.003).nonzero().flatten().tolist()
+        sure = answer.sequences[0, : 1 + tied[0]] if tied else answer.sequences[0]
+        wanted = tokenizer.decode(sure, skip_special_tokens=True)
+        assert ours.startswith(wanted) if tied else ours == wanted
+        ties += bool(tied)
     assert ties <= 1
     assert any(found.json["texts"])
     # Sources of several lengths share each pass here, and so do their beams.

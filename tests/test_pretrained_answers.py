@@ -138,6 +138,7 @@ def test_speech():
     same, total = same_words(" ".join(found).split(), " ".join(wanted).split())
     print(f"\n{name}: {same} of {total} words")
     assert same >= 0.95 * total
+    assert sum(map(str.__eq__, found, wanted)) >= 15
     try:
         check_agreement(name, found, wanted)
     except AssertionError:

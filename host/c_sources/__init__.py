@@ -57,8 +57,13 @@ def _model_header(model: Mapping[str, Any]) -> str:
         count, rank = math.prod(entry["shape"]), len(entry["shape"])
         return f"{count}u, {entry['address']:#x}u, {rank}u, {shape}, {strides}"
 
-    def faint(entry: Mapping[str, Any], kind: str = "faint") -> str:
-        limits = entry.get(kind, {"row": 1, "peak": 0, "span": 0})
+    def flat(owner: str, slot: Mapping[str, Any]) -> str:
+        limits = slot.get("flat", {"shape": [], "box": [], "span": 0, "zeros": False})
+        shape, box = (array("uint32_t", f"{owner}_{key}", limits[key]) for key in ("shape", "box"))
+        return f"{{{len(limits['shape'])}u, {shape}, {box}, {limits['span']}, {limits['zeros']:d}}}"
+
+    def faint(entry: Mapping[str, Any]) -> str:
+        limits = entry.get("faint", {"row": 1, "peak": 0, "span": 0})
         return f"{{{limits['row']}u, {limits['peak']}, {limits['span']}}}"
 
     inputs, outputs, tables = [], [], []
@@ -70,7 +75,7 @@ def _model_header(model: Mapping[str, Any]) -> str:
         slots = [
             f"{{{slot['address']:#x}u, {conversion(f'{name}_slot{n}', slot)}, "
             f"{slot.get('table', 0):#x}u, {slot.get('rows', 0)}u, "
-            f"{faint(slot)}, {faint(slot, 'flat')}}}"
+            f"{faint(slot)}, {flat(f'{name}_slot{n}', slot)}}}"
             for n, slot in enumerate(entry["slots"])
         ]
         listed = array("struct matloom_slot", f"{name}_slots", slots)

@@ -168,7 +168,8 @@ static double value_at(struct given values, size_t index) {
 
 /* Looks at values that have been written. A row of zeros is exact. */
 static int has_faint_row(struct matloom *core, const struct matloom_slot *slot,
-                         const struct matloom_faint *limits, struct given values, size_t count) {
+                         struct given values, size_t count) {
+    const struct matloom_faint *limits = &slot->faint;
     if (!limits->peak && !limits->span) return 0;
     for (size_t first = 0; first + limits->row <= count; first += limits->row) {
         struct extremes row = NO_CODES;
@@ -178,6 +179,44 @@ static int has_faint_row(struct matloom *core, const struct matloom_slot *slot,
             all_zero &= value_at(values, index) == 0;
         }
         if (!all_zero && is_faint(row, limits)) return 1;
+    }
+    return 0;
+}
+
+/* Returns whether the whole box lies within the input, if its first corner is at this index. */
+static int box_fits(const struct matloom_flat *flat, size_t corner) {
+    for (uint32_t axis = flat->rank; axis--; corner /= flat->shape[axis])
+        if (corner % flat->shape[axis] + flat->box[axis] > flat->shape[axis]) return 0;
+    return 1;
+}
+
+/* Returns how far a box's value lies from its first corner, given its row-major index in the box. */
+static size_t from_corner(const struct matloom_flat *flat, size_t index) {
+    size_t distance = 0, stride = 1;
+    for (uint32_t axis = flat->rank; axis--; index /= flat->box[axis]) {
+        distance += index % flat->box[axis] * stride;
+        stride *= flat->shape[axis];
+    }
+    return distance;
+}
+
+/* Looks at values that have been written. Most boxes are seen to vary after two or three codes. */
+static int has_flat_box(struct matloom *core, const struct matloom_slot *slot, struct given values,
+                        size_t count) {
+    const struct matloom_flat *flat = &slot->flat;
+    size_t in_a_box = 1;
+    if (!flat->span) return 0;
+    for (uint32_t axis = 0; axis < flat->rank; axis++) in_a_box *= flat->box[axis];
+    for (size_t corner = 0; corner < count; corner++) {
+        if (!box_fits(flat, corner)) continue;
+        struct extremes box = NO_CODES;
+        int counts = flat->zeros;
+        for (size_t n = 0; n < in_a_box && box.high - box.low < flat->span; n++) {
+            size_t index = corner + from_corner(flat, n);
+            widen(&box, AT(int16_t, slot->address)[index]);
+            counts |= value_at(values, index) != 0;
+        }
+        if (counts && box.high - box.low < flat->span) return 1;
     }
     return 0;
 }
@@ -198,8 +237,8 @@ static enum matloom_result fill(struct matloom *core, uint32_t which, struct giv
         }
         const struct matloom_slot *written = &input->slots[slot];
         if (values.ids || !written->conversion.count) continue;
-        if (has_faint_row(core, written, &written->faint, values, count) ||
-            has_faint_row(core, written, &written->flat, values, count))
+        if (has_faint_row(core, written, values, count) ||
+            has_flat_box(core, written, values, count))
             flags |= MATLOOM_FAINT_INPUT;
     }
     if (core->clipped != clipped) flags |= MATLOOM_CLIPPED_INPUT;

@@ -40,11 +40,19 @@ enum matloom_range_flag {
 /* Flags are kept for each of this many inputs. Any further ones share the last entry. */
 #define MATLOOM_FLAGGED_INPUTS 16
 
-/* Each `row` consecutive codes are faint, unless they reach both this `peak` and this `span`.
- * Codes that are left after the last whole row are not judged. */
+/* Each `row` consecutive codes are faint, unless they reach both this `peak` and this `span`. */
 struct matloom_faint {
     uint32_t row;
     int32_t peak, span;
+};
+
+/* In codes of this `shape`, a `box` at any place is flat if it spans less than `span`. One of exact
+ * zeros counts only if `zeros` is set. */
+struct matloom_flat {
+    uint32_t rank;
+    const uint32_t *shape, *box;
+    int32_t span;
+    int zeros;
 };
 
 /* A real value is its code times a scale, plus an offset. Each of the `count` scales serves `repeat`
@@ -59,8 +67,8 @@ struct matloom_slot {
     uint32_t address;
     struct matloom_conversion conversion;
     uint32_t table, rows;
-    /* The limits of a sample or a row, and those of a short stretch of a signal. */
-    struct matloom_faint faint, flat;
+    struct matloom_faint faint;
+    struct matloom_flat flat;
 };
 
 struct matloom_input {

@@ -1,13 +1,12 @@
 """Error indicators for a driver that cannot measure. Each fails a run, so it is less sensitive."""
 
 import math
-from collections.abc import Sequence
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from matloom.spec.model.graph import Graph, Node
 from matloom.spec.model.outputs import Output
 
-from . import signals
 from .indicators import Indicators
 
 
@@ -19,6 +18,16 @@ class Limits(TypedDict):
     span: int
 
 
+class Flatness(TypedDict):
+    """In codes of this `shape`, any `box` is flat if it spans less than `span`."""
+
+    shape: list[int]
+    box: list[int]
+    span: int
+    #: Whether a box of exact zeros counts too.
+    zeros: bool
+
+
 #: Fewer values than this may be small by chance. Four ordinary codes are all under 16 once in a
 #: thousand million times, and eight span under 256 about as rarely.
 _FEWEST_VALUES, _FEWEST_IN_A_ROW = 4, 8
@@ -26,7 +35,7 @@ _FEWEST_VALUES, _FEWEST_IN_A_ROW = 4, 8
 _PEAK = 16
 #: A row that a norm magnifies is faint if its codes span less than this.
 _SPAN = 256
-#: A stretch is flat if it spans less than this. A quiet room's noise must not fail a run.
+#: A frame is flat if it spans less than this. A quiet room's noise must not fail a run.
 _FLAT_SPAN = 16
 
 
@@ -39,17 +48,16 @@ def faint_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:
     return _of_samples(sent, shape, indicators.inputs.specs[sent.name].batch_axis)
 
 
-def flat_input(graph: Graph, sent: Node, shape: Sequence[int]) -> Limits:
-    """Return the limits of each stretch of a signal. For any other input they allow anything."""
+def flat_input(graph: Graph, sent: Node, values: Mapping[str, Any]) -> Flatness | None:
+    """Return what makes a frame of an input flat, if a norm would magnify that."""
     indicators = Indicators(graph)
-    is_long = sent.name in indicators.inputs.specs and shape and shape[-1] >= 2 * signals.STRETCH
-    if (
-        is_long
-        and signals.is_framed(graph, sent.name)
-        and indicators.magnifies_stretches(sent.name)
-    ):
-        return Limits(row=signals.STRETCH, peak=0, span=_FLAT_SPAN)
-    return Limits(row=1, peak=0, span=0)
+    frame = indicators.frame(sent.name, values) if sent.name in indicators.inputs.specs else None
+    if frame is None:
+        return None
+    shape = list(values[sent.name].shape)
+    return Flatness(
+        shape=shape, box=list(frame.shape), span=_FLAT_SPAN, zeros=not frame.keeps_zeros
+    )
 
 
 def faint_output(output: Output, shape: Sequence[int]) -> Limits:

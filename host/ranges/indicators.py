@@ -1,13 +1,13 @@
 """Guessing which samples of a call may have a wrong answer, from what the host sees anyway.
 
 An *error indicator* is a cheap hint of that. There are seven: a clipped input, an input that is
-faint in whole or in part, a mean's coarse weights, a saturation in the core, a table's result that
+faint in whole or in part, a mean's uneven weights, a saturation in the core, a table's result that
 is suspect, a faint output, and a bundle that is marginal. Every target gives the same, so every
 target refuses alike.
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from matloom.spec.model.shapes import infer
 from matloom.spec.model.sizes import Shape
 
 from . import norms, signals
+from .frames import Frame, frame_of
 
 Flags = NDArray[np.bool_]
 
@@ -35,10 +36,10 @@ _FAINT = 256
 #: The limit for each row of an input, if the host cannot follow it to a norm or a state that it
 #: reaches. The operators between may make it smaller still.
 _FAINT_ROW = 1024
-#: Weights of a mean that are this many codes or more are within 1/16 of the right one.
-_EVEN_WEIGHTS = 8
 #: The energy of a code's own rounding.
 _ROUNDING = 1 / 12
+#: An input's frame is kept for so many shapes.
+_KEPT_FRAMES = 256
 
 
 class Indicator(NamedTuple):
@@ -62,6 +63,7 @@ class Indicators:
         self._front = norms.front(graph, list(self.inputs.nodes))
         #: By `quantize` node: the nodes that magnify its faint rows.
         self._magnifiers = {name: norms.magnifiers(graph, name) for name in self.inputs.nodes}
+        self._frame_at = lru_cache(_KEPT_FRAMES)(partial(frame_of, graph))
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:
@@ -79,9 +81,9 @@ class Indicators:
         indicators = [
             *self._clipped_inputs(values, clipped, count),
             *self._faint_inputs(values, count),
-            *self._flat_stretches(values, count),
+            *self._flat_frames(values, count),
             *self._faint_before_norms(values, count),
-            *self._coarse_weights(values),
+            *self._uneven_weights(values),
             *self._suspect_tables(values, count),
             Indicator(
                 "Results inside the model were past their calibrated range, and were clipped.",
@@ -99,16 +101,12 @@ class Indicators:
         """Tell whether a faint row of what a `quantize` node sends is still faint at a norm."""
         return any(self._nodes[name].op == "normalize" for name in self._magnifiers[sent])
 
-    def magnifies_stretches(self, sent: str) -> bool:
-        """Tell whether a norm of single frames may magnify a flat stretch of what a node sends."""
-        return self._has_unseen_magnifier(sent) and self._has_norm_of_frames
-
-    @cached_property
-    def _has_norm_of_frames(self) -> bool:
-        """A norm over time, whose length is free, magnifies no part more than another."""
-        every_norm = (node for node in self._graph.nodes if node.op == "normalize")
-        shapes = (self._shapes.get(node.name) for node in every_norm)
-        return any(not shape or isinstance(shape[-1], int) for shape in shapes)
+    def frame(self, sent: str, inputs: Mapping[str, Any]) -> Frame | None:
+        """Return the frame of what a node sends, if a norm may magnify that out of sight."""
+        specs = self._graph.inputs
+        if not self._has_unseen_magnifier(sent) or any(spec.name not in inputs for spec in specs):
+            return None
+        return self._frame_at(sent, tuple(np.shape(inputs[spec.name]) for spec in specs))
 
     def _by_sample(self, name: str, x: NDArray[Any], count: int) -> NDArray[Any]:
         """Return an array like a node's value as a row for each sample, or else as a single row."""
@@ -171,15 +169,14 @@ class Indicators:
         operands = {self._nodes[name].args["x"].name for name in self._magnifiers[sent]}
         return not operands <= {ref.name for ref in self._front.outputs}
 
-    def _flat_stretches(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
+    def _flat_frames(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
         for name, node in self.inputs.nodes.items():
-            if np.ndim(values.get(name, 0)) and self.magnifies_stretches(name):
-                rows = signals.has_flat_stretch(values[name])
-                rows &= values[node.args["x"].name].any(axis=-1)
+            if name in values and (frame := self.frame(name, values)):
+                is_flat = signals.flat_frames(values[name], values[node.args["x"].name], frame)
                 yield Indicator(
                     f"{self._subject(node)} has a stretch that hardly varies, such as digital "
                     "silence, and the model magnifies its rounding.",
-                    self._with_a_row(name, rows, values[name].shape, count),
+                    np.asarray(self._by_sample(name, is_flat, count).any(axis=1)),
                 )
 
     def _faint_before_norms(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:
@@ -194,12 +191,12 @@ class Indicators:
                 self._with_a_row(ref.name, rows, x.shape, count),
             )
 
-    def _coarse_weights(self, values: Mapping[str, Any]) -> Iterator[Indicator]:
+    def _uneven_weights(self, values: Mapping[str, Any]) -> Iterator[Indicator]:
         for node in self._sent:
             if node.args.get("diffuse") and node.name in values:
                 yield Indicator(
                     "The input is so long that the weights of a mean over it round unevenly.",
-                    np.asarray(signals.has_coarse_weights(values[node.name], _EVEN_WEIGHTS)),
+                    np.asarray(signals.has_uneven_weights(values[node.name])),
                 )
 
     def _suspect_tables(self, values: Mapping[str, Any], count: int) -> Iterator[Indicator]:

@@ -4,42 +4,48 @@ A model cuts such a signal into frames, and a norm may then magnify a silent fra
 signal's mean, whose weights are so small that they round unevenly.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from matloom.spec.model import walk
 from matloom.spec.model.fixed import Codes
-from matloom.spec.model.graph import Graph
 
-#: A *stretch* of this many values is flat if its codes span less than this. wav2vec2's logits can
-#: be 8 dB above their error with digital silence, and 18 dB with noise that spans some 55 codes.
-STRETCH, FLAT_SPAN = 128, 128
-#: Stretches start this many values apart.
-_HOP = 32
+from .frames import Frame
 
-
-def has_flat_stretch(codes: Codes) -> NDArray[np.bool_]:
-    """Tell the rows that have a flat stretch, unless a row is too short to be cut into frames."""
-    if codes.shape[-1] < 2 * STRETCH:
-        return np.zeros(codes.shape[:-1], np.bool_)
-    starts = np.arange(0, codes.shape[-1], _HOP)
-    highest, lowest = (
-        sliding_window_view(extreme.reduceat(codes, starts, axis=-1), STRETCH // _HOP, axis=-1)
-        for extreme in (np.maximum, np.minimum)
-    )
-    spans = highest.max(axis=-1).astype(np.int32) - lowest.min(axis=-1)
-    return np.asarray((spans < FLAT_SPAN).any(axis=-1))
+#: A frame is *flat* if its codes span less than this. wav2vec2's logits can be 8 dB above their
+#: error with digital silence, and 18 dB with noise that spans some 55 codes.
+_FLAT_SPAN = 128
+#: A mean's error is at most its weights' spread, as a share of their size, times the signal's
+#: size. This share is 24 dB. Weights of 8 codes or more never round so unevenly.
+_UNEVEN, _EVEN_CODES = 1 / 16, 8
 
 
-def is_framed(graph: Graph, sent: str) -> bool:
-    """Tell an input over which windows slide before any layer reads it."""
-    layers = [node.name for node in graph.nodes if node.op in ("linear", "matmul")]
-    early = walk.downstream(graph.nodes, [sent]) - walk.downstream(graph.nodes, layers)
-    return any(node.op == "windows" and node.name in early for node in graph.nodes)
+def flat_frames(codes: Codes, values: NDArray[Any], frame: Frame) -> NDArray[np.bool_]:
+    """Tell each place of an input at which a flat frame starts. `values` are its real numbers."""
+    highest, lowest = (_in_boxes(each, codes, frame.shape) for each in (np.maximum, np.minimum))
+    is_flat = highest.astype(np.int32) - lowest < _FLAT_SPAN
+    if frame.keeps_zeros and is_flat.any():
+        is_flat &= _in_boxes(np.logical_or, values != 0, frame.shape)
+    return np.pad(is_flat, [(0, length - 1) for length in frame.shape])
 
 
-def has_coarse_weights(codes: Codes, fewest_codes: int) -> bool:
-    """Tell whether a row of a sum's weights that is not all zero stays under so many codes."""
-    peaks = np.abs(np.atleast_1d(codes).astype(np.int32)).max(axis=-1, initial=0)
-    return bool(((peaks > 0) & (peaks < fewest_codes)).any())
+def _in_boxes(join: np.ufunc, x: NDArray[Any], box: Sequence[int]) -> NDArray[Any]:
+    """Join the values of a box at each place where it fits. Each step doubles the width."""
+    for axis, length in enumerate(box):
+        x, width = np.moveaxis(x, axis, 0), 1
+        while width < length:
+            step = min(width, length - width)
+            x, width = join(x[:-step], x[step:]), width + step
+        x = np.moveaxis(x, 0, axis)
+    return x
+
+
+def has_uneven_weights(codes: Codes) -> bool:
+    """Tell whether a row of a sum's weights is so small that rounding has made it uneven."""
+    rows = np.atleast_1d(codes).astype(np.float32)
+    if not rows.size:
+        return False
+    is_small = np.abs(rows).max(axis=-1) < _EVEN_CODES
+    return bool((is_small & (rows.std(axis=-1) > _UNEVEN * np.abs(rows.mean(axis=-1)))).any())

@@ -124,25 +124,17 @@ def test_a_few_faint_rows_among_many_are_named(shape):
     assert error.samples == sorted({row * shape[0] // 1000 for row in FAINT})
 
 
-def test_a_silent_stretch_of_a_loud_signal_is_refused_where_a_norm_magnifies_it():
-    frames = nn.Conv1d(1, 16, 64, 32, bias=False), Function(lambda x: x.mT)
-    model, x = nn.Sequential(*frames, nn.LayerNorm(16, eps=1e-12)), torch.randn(4, 1, 4000)
-    bundle = matloom.export_model(model, torch.randn(4, 1, 4000))
-    x[1, :, 1030:1200] /= 10_000
-    x[2, :, 1000:2000] /= 100
-    x[3, :, 3845:] /= 10_000
-    assert refusal(device("emu").load(bundle), x, match="digital silence").samples == [1, 3]
-
-
-def test_a_mean_whose_weights_skip_a_tones_troughs_is_refused():
+@pytest.mark.parametrize(("steps", "period"), [(65534, 4), (21845, 2)])
+def test_a_mean_whose_weights_skip_a_tones_troughs_is_refused(steps, period):
     model = Function(lambda x: x.relu().mean(1))
     bundle = matloom.export_model(model, torch.randn(2, 100, 4))
-    tone = 2 * torch.cos(torch.arange(65534) * torch.pi / 2 + 0.3)
-    x = tone[:, None] + 0.3 * torch.randn(1, 65534, 4)
+    tone = 2 * torch.cos(torch.arange(steps) * 2 * torch.pi / period + 0.3)
+    x = tone[:, None] + 0.3 * torch.randn(1, steps, 4)
     error = refusal(device("emu").load(bundle), x, match="round unevenly")
     assert accuracy(error.outputs, model, x) < 15
-    with pytest.raises(MatloomError, match="skip some of its steps"):
+    with pytest.raises(MatloomError, match="round unevenly"):
         build_standalone(bundle, "axi-16x16", {"inputs_0": x.shape})
+    assert build_standalone(bundle, "axi-16x16", {"inputs_0": (1, 8192, 4)}).memory
 
 
 def test_samples_are_counted_along_their_own_axis():

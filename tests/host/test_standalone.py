@@ -129,18 +129,26 @@ def test_the_c_driver_says_why_a_run_is_out_of_range(tmp_path):
     check_range_flags(tmp_path, bundle, runs)
 
 
-def test_the_c_driver_flags_a_silent_stretch_only_where_a_norm_magnifies_it(tmp_path):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_c_driver_flags_a_silent_frame_that_a_norm_magnifies(tmp_path, has_bias):
     torch.manual_seed(0)
-    frames, x = torch.nn.Conv1d(1, 4, 16, 16, bias=False), torch.randn(1, 1, 400)
-    of_frames = torch.nn.Sequential(frames, Function(lambda x: x.mT), torch.nn.LayerNorm(4))
-    paused = torch.cat([x[..., :100], x[..., 100:] / 10_000], -1)
-    bundle, faint_input = matloom.export_model(of_frames, torch.randn(8, 1, 400)), 2
-    check_range_flags(tmp_path, bundle, [(x, 0), (paused, faint_input), (x / 200, faint_input)])
+    frames, x = torch.nn.Conv1d(2, 4, 8, 8, bias=has_bias), 1000 * torch.randn(1, 2, 100)
+    model = torch.nn.Sequential(frames, Function(lambda x: x.mT), torch.nn.LayerNorm(4))
+    bundle, faint_input = matloom.export_model(model, 1000 * torch.randn(8, 2, 100)), 2
 
-    over_time = torch.nn.Sequential(frames, torch.nn.InstanceNorm1d(4))
-    bundle = matloom.export_model(over_time, torch.randn(8, 1, 400))
-    [described] = build_standalone(bundle, ARCH, {"input": x.shape}).description["inputs"]
-    assert [slot["flat"]["span"] for slot in described["slots"]] == [0]
+    def with_pause(channels, steps, gain):
+        paused = x.clone()
+        paused[:, :channels, -steps:] *= gain
+        return paused
+
+    runs = [
+        (x, 0),
+        (with_pause(2, 8, 1e-4), faint_input),
+        (with_pause(2, 7, 1e-4), 0),
+        (with_pause(1, 20, 1e-4), 0),
+        (with_pause(2, 20, 0), faint_input if has_bias else 0),
+    ]
+    check_range_flags(tmp_path, bundle, runs)
 
 
 IN_DOUBLES = """
