@@ -36,7 +36,7 @@ XILINX_PRESETS = {
 OTHER_CORES = {
     "ecp5": (PRESETS["ulx3s-45f"], "stream"),
     "gowin": (Arch(rows=4, cols=6, lanes=1, scratchpad_bytes=32 * KIB), "stream"),
-    "ice40": (vary(PRESETS["icebreaker"], rows=4, cols=1, scratchpad_bytes=2 * KIB), "stream"),
+    "ice40": (vary(PRESETS["icebreaker"], rows=2, cols=1, scratchpad_bytes=2 * KIB), "stream"),
 }
 
 
@@ -106,6 +106,16 @@ def test_the_estimate_for_another_family_is_within_a_tenth(family):
     arch, bus = OTHER_CORES[family]
     assert (arch, bus) not in CORES.values()
     assert_estimated(arch, family, bus)
+
+
+def test_an_ice40_keeps_every_cell_of_a_long_column_with_the_manuals_command():
+    """With `-dsp` alone, Yosys gives one register to two DSP blocks, and loses two products."""
+    arch = vary(OTHER_CORES["ice40"][0], rows=4)
+    command = "setattr -set keep 1 *_array/w:*; synth_ice40 -device u -dsp -run :check"
+    folder = synthesize(arch, "ice40", "stream", command)
+    blocks = [cell for cell in cells_of(folder).values() if cell["type"] == "SB_MAC16"]
+    assert len(blocks) == estimate(arch, "ice40", "stream").multipliers
+    assert not any("x" in block["connections"][port] for block in blocks for port in "ABCD")
 
 
 class NetlistPort(AxiPort):
